@@ -1,0 +1,25 @@
+"""Mamba-2 operators written in cuTile, behind mamba_ssm's signatures."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from mambatile.runtime.backends import backend
+    from mambatile.ssd.api import mamba_chunk_scan_combined
+
+__version__ = "0.1.0"
+__all__ = ["backend", "mamba_chunk_scan_combined"]
+
+_HOMES = {"backend": "mambatile.runtime.backends", "mamba_chunk_scan_combined": "mambatile.ssd.api"}
+
+
+def __getattr__(name: str) -> Any:
+    # Loaded on first use, so that the toolchain can be diagnosed where torch itself fails to import.
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = value = getattr(import_module(_HOMES[name]), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

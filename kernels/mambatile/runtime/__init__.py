@@ -1,0 +1,1 @@
+"""What every operator shares: the toolchain, backend choice, launching and tuning."""

@@ -1,0 +1,87 @@
+"""The one road from a launcher to a GPU, or to whatever stands in for one."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    arch: int  # 90 for sm_90
+    multiprocessors: int
+
+
+class Launch(NamedTuple):
+    kernel: Any
+    grid: tuple[int, ...]
+    arguments: tuple[Any, ...]
+    occupancy: int | None = None  # None leaves a hint to the compiler
+    warps: int | None = None
+
+    def hinted_kernel(self) -> Any:
+        return _with_hints(self.kernel, self.occupancy, self.warps)
+
+
+@dataclass(frozen=True)
+class StandIn:
+    """Takes the launches on tensors of one device type: the interpreter for "cpu", a recorder for "meta"."""
+
+    device_type: str
+    gpu: Gpu
+    run: Callable[[Launch], None]
+
+
+_stand_in: ContextVar[StandIn | None] = ContextVar("stand_in", default=None)
+
+
+@contextmanager
+def standing_in(stand_in: StandIn) -> Iterator[None]:
+    token = _stand_in.set(stand_in)
+    try:
+        yield
+    finally:
+        _stand_in.reset(token)
+
+
+def stand_in_for(device: torch.device) -> StandIn | None:
+    stand_in = _stand_in.get()
+    return stand_in if stand_in and stand_in.device_type == device.type else None
+
+
+def gpu_of(device: torch.device) -> Gpu:
+    """The GPU whose policy applies to tensors on this device."""
+    if stand_in := stand_in_for(device):
+        return stand_in.gpu
+    return _cuda_gpu(torch.cuda.current_device() if device.index is None else device.index)
+
+
+def run(launches: list[Launch], device: torch.device) -> None:
+    """Queue the launches, in order, on the device's current stream."""
+    if stand_in := stand_in_for(device):
+        for launch in launches:
+            stand_in.run(launch)
+        return
+
+    import cuda.tile as ct
+
+    with torch.cuda.device(device):
+        stream = torch.cuda.current_stream()
+        for launch in launches:
+            ct.launch(stream, launch.grid, launch.hinted_kernel(), launch.arguments)
+
+
+@cache
+def _cuda_gpu(index: int) -> Gpu:
+    card = torch.cuda.get_device_properties(index)
+    return Gpu(card.name, card.major * 10 + card.minor, card.multi_processor_count)
+
+
+@cache  # each result of replace_hints() compiles anew
+def _with_hints(kernel: Any, occupancy: int | None, warps: int | None) -> Any:
+    return kernel.replace_hints(occupancy=occupancy, num_worker_warps=warps)

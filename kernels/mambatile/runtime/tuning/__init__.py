@@ -1,0 +1,1 @@
+"""Searching for fast configurations, and remembering the winners."""

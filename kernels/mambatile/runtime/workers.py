@@ -1,0 +1,171 @@
+"""Running calls in other processes, so that a crash or a hang costs one call and not the whole job.
+
+`multiprocessing` does not fit: it imports the caller's main script again, and its pools neither time out
+one call nor survive a dead worker.
+"""
+
+import contextlib
+import os
+import pickle
+import queue
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from typing import IO, Any, Self, TypeVar, cast
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+LOG_TAIL = 8000  # bytes
+
+
+class WorkerError(Exception):
+    """A call raised, crashed its process or ran out of time. `log` is what it printed."""
+
+    def __init__(self, reason: str, log: str) -> None:
+        super().__init__(reason)
+        self.reason, self.log = reason, log
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class Worker:
+    """One process, started on the first call and again after each death."""
+
+    def __init__(self) -> None:
+        self._process: subprocess.Popen[bytes] | None = None
+        self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - closed with the worker
+
+    def call(self, function: Callable[..., Result], *arguments: Any, timeout: float) -> Result:
+        """Run an importable function on picklable arguments."""
+        process = self._process = self._process or self._start()
+        assert process.stdin
+        assert process.stdout
+        self._log.truncate(0)
+        late = threading.Event()
+
+        def give_up() -> None:
+            late.set()
+            _kill(process)
+
+        alarm = threading.Timer(timeout, give_up)
+        alarm.start()
+        try:
+            pickle.dump((function, arguments), process.stdin)
+            process.stdin.flush()
+            error, result = pickle.load(process.stdout)
+        except (EOFError, OSError, pickle.UnpicklingError):
+            self.stop()
+            reason = f"no answer within {timeout:g} s" if late.is_set() else f"crashed ({_cause(process.returncode)})"
+            raise WorkerError(reason, self._printed()) from None
+        finally:
+            alarm.cancel()
+        if error:
+            raise WorkerError(error, self._printed())
+        return cast("Result", result)
+
+    def stop(self) -> None:
+        """End the process and its children. The next call starts a fresh one."""
+        process, self._process = self._process, None
+        if process:
+            _kill(process)
+            with contextlib.suppress(OSError), process:  # closes the pipes and waits
+                pass
+            process.wait()
+
+    def abort(self) -> None:
+        """From another thread: make the call that is under way fail at once."""
+        if process := self._process:
+            _kill(process)
+
+    def close(self) -> None:
+        self.stop()
+        self._log.close()
+
+    def _start(self) -> "subprocess.Popen[bytes]":
+        return subprocess.Popen(
+            [sys.executable, "-c", f"from {__name__} import serve; serve()"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"},
+            start_new_session=True,  # so that a hung compiler dies with its worker
+        )
+
+    def _printed(self) -> str:
+        self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - LOG_TAIL))
+        return self._log.read().decode(errors="replace")
+
+
+class Pool:
+    """Workers that stay alive across several `map` calls, until the `with` block ends."""
+
+    def __init__(self, size: int) -> None:
+        self._workers = [Worker() for _ in range(size)]
+        self._threads = ThreadPoolExecutor(size)
+        self._idle: queue.LifoQueue[Worker] = queue.LifoQueue()
+        for worker in self._workers:
+            self._idle.put(worker)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        for worker in self._workers:
+            worker.abort()
+        self._threads.shutdown()
+        for worker in self._workers:
+            worker.close()
+
+    def map(
+        self, job: Callable[[Worker, Item], Result], items: Iterable[Item]
+    ) -> Iterator[tuple[Item, Result | WorkerError]]:
+        """Run `job(worker, item)` in this process for each item, and yield the outcomes as they come."""
+
+        def attempt(item: Item) -> tuple[Item, Result | WorkerError]:
+            worker = self._idle.get()
+            try:
+                return item, job(worker, item)
+            except WorkerError as error:
+                return item, error
+            finally:
+                self._idle.put(worker)
+
+        for future in as_completed([self._threads.submit(attempt, item) for item in items]):
+            yield future.result()
+
+
+def serve() -> None:
+    """The worker's side: answer calls until the parent goes away."""
+    answers: IO[bytes] = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # whatever a call prints goes to the log, not into the answers
+    while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
+        try:
+            function, arguments = pickle.load(sys.stdin.buffer)
+            answer = pickle.dumps((None, function(*arguments)))
+        except Exception as error:
+            traceback.print_exc()
+            answer = pickle.dumps((f"{type(error).__name__}: {error}".strip(), None))
+        sys.stdout.flush()
+        sys.stderr.flush()
+        answers.write(answer)
+        answers.flush()
+
+
+def _kill(process: "subprocess.Popen[bytes]") -> None:
+    with contextlib.suppress(OSError):
+        if sys.platform == "win32":
+            process.kill()
+        else:
+            os.killpg(process.pid, signal.SIGKILL)
+
+
+def _cause(returncode: int) -> str:
+    return signal.strsignal(-returncode) or "a signal" if returncode < 0 else f"exit status {returncode}"

@@ -1,0 +1,1 @@
+"""The judges: equivalence, benchmarks, the compile check, the gate and the reports."""

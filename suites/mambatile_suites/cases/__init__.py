@@ -1,0 +1,1 @@
+"""What a case is, its inputs, and where cases come from."""

@@ -1,0 +1,1 @@
+"""The `mambatile` command, one module per subcommand."""

@@ -1,0 +1,1 @@
+"""Does every kernel still compile well for every target? Needs no GPU."""

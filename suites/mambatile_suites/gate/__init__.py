@@ -1,0 +1,1 @@
+"""Run files, baselines and verdicts. Reads files alone: no torch, no GPU."""

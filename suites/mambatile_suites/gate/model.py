@@ -1,0 +1,149 @@
+"""What a run holds, as plain values. `runfile` maps these to and from pytest-benchmark's JSON."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class Device:
+    kind: Literal["cuda", "cpu"]
+    name: str  # "NVIDIA H100 80GB HBM3", or "CPU"
+    capability: str | None = None  # "9.0"
+    memory_bytes: int | None = None
+    max_sm_clock_mhz: int | None = None
+    max_memory_clock_mhz: int | None = None
+    power_limit_watts: float | None = None
+
+
+@dataclass(frozen=True)
+class Component:
+    """One part of the software stack, beside the version that NVIDIA disclosed."""
+
+    name: str
+    disclosed: str | None  # None: NVIDIA did not say
+    actual: str | None  # None: absent here
+    matches: bool | None  # None: nothing to match
+
+
+@dataclass(frozen=True)
+class Stack:
+    name: str  # a lock's name, or one made from the versions; safe as a folder name
+    components: list[Component]
+    packages: dict[str, str]  # every installed distribution
+
+
+@dataclass(frozen=True)
+class Commit:
+    id: str | None  # None outside a git checkout
+    dirty: bool = False
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """Fixed work that no change to the code can move. Seconds are samples."""
+
+    copy_bytes: int  # read plus written
+    copy_seconds: list[float]
+    matmul_flops: int
+    matmul_seconds: list[float]
+
+
+@dataclass(frozen=True)
+class Details:
+    """All that is known of one measurement besides its samples: a benchmark's `extra_info`."""
+
+    timer: Literal["graph", "events", "wall"]  # graph replay, plain CUDA events, or the CPU's clock
+    how: str  # what really ran: "cuTile three-kernel", "PyTorch chunked", "Triton"
+    family: str  # cases that differ in length alone share a family, and a curve in the report
+    length: int
+    floor_bytes: int  # each input and output moved once
+    error: float | None  # relative L2 error of the output against the scan; None if not finite
+    fault: str | None  # where and how the output broke the error bounds; None if it kept them
+    eager_seconds: list[float]  # the host's time per call, without synchronising
+    peak_bytes: int | None  # None on a CPU
+    configuration: dict[str, Any] | None = None  # what to replay; None for an implementation without one
+    configuration_source: str | None = None  # "built-in policy", "tuning record", "baseline", ...
+    rounds: int = 1  # the samples are this many equal runs, in order, between which implementations took turns
+    sm_clock_mhz: list[int] = field(default_factory=list)  # one reading per round, where NVML answers
+    power_capped: bool = False  # NVML named the power cap as a reason for the clock
+    other_processes: int = 0  # the most that NVML saw on this GPU besides ours
+    kernel_seconds: dict[str, float] = field(default_factory=dict)  # by kernel name, where the profiler answers
+
+
+@dataclass(frozen=True)
+class Measurement:
+    impl: str
+    case: str
+    seconds: list[float]
+    details: Details
+
+
+@dataclass(frozen=True)
+class Skip:
+    """A planned measurement that was not made."""
+
+    impl: str
+    case: str
+    kind: Literal["unsupported", "unavailable", "out-of-memory", "error"]  # unavailable: not installed or not tuned
+    reason: str
+
+
+@dataclass(frozen=True)
+class Failure:
+    case: str
+    message: str  # may have several lines
+    replay: str  # one command
+
+
+@dataclass(frozen=True)
+class Checked:
+    """One implementation's result in the equivalence suite."""
+
+    impl: str
+    how: str  # as in Details, and "..., interpreted" where that is what happened
+    passed: int  # cases
+    unsupported: int
+    compared_with_triton: int
+    worst_element: float  # the largest share of the per-element bound that a passing case used
+    worst_tensor: float  # likewise for the per-tensor bound
+    failures: list[Failure]
+
+
+@dataclass(frozen=True)
+class Step:
+    """The outcome of a part of `mambatile run` that is not a benchmark."""
+
+    name: str  # "check", "compile"
+    status: int  # an exit status
+    summary: str  # one line
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Acceptance:
+    reason: str
+    date: str  # ISO 8601
+
+
+@dataclass(frozen=True)
+class Header:
+    """What we add to pytest-benchmark's JSON, under the key "mambatile" beside the format version."""
+
+    grid: str
+    planned: list[tuple[str, str]]  # (impl, case); one with neither a measurement nor a skip is missing
+    gated: list[str]  # the implementations whose slowdown or wrong result fails the build
+    device: Device
+    stack: Stack
+    commit: Commit
+    calibration: Calibration | None = None
+    skipped: list[Skip] = field(default_factory=list)
+    checked: list[Checked] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
+    accepted: Acceptance | None = None
+
+
+@dataclass(frozen=True)
+class Run:
+    date: str  # ISO 8601
+    header: Header
+    measurements: list[Measurement]

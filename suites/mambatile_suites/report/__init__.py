@@ -1,0 +1,1 @@
+"""Runs and verdicts, written for people. Reads files alone: no torch, no GPU."""
