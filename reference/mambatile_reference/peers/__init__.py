@@ -1,0 +1,41 @@
+"""Other people's Mamba-2 kernels, installed and called behind mamba_ssm's signature.
+
+This file imports nothing heavy: `doctor` reads it where torch is broken.
+"""
+
+import sys
+from dataclasses import dataclass
+from importlib import metadata
+
+
+@dataclass(frozen=True)
+class Peer:
+    name: str  # as `--impl` and `import` spell it
+    distribution: str
+    version: str  # the one that the adapter was written for
+    install: str
+
+    def installed_version(self) -> str | None:
+        try:
+            return metadata.version(self.distribution)
+        except metadata.PackageNotFoundError:
+            return None
+
+    def absence(self) -> str | None:
+        """Why this peer cannot be used, with the way out; None if it is installed."""
+        if self.installed_version():
+            return None
+        if sys.platform != "linux":
+            return f"{self.name} is not installed, and it needs Triton, which has wheels for Linux alone."
+        return f"{self.name} is not installed. Install it with: {self.install}"
+
+
+MAMBA_SSM = Peer(
+    "mamba_ssm",
+    "mamba-ssm",
+    "2.3.2.post1",
+    "pip install setuptools wheel && MAMBA_SKIP_CUDA_BUILD=TRUE MAMBA_FORCE_BUILD=TRUE "
+    "pip install --no-deps --no-build-isolation mamba-ssm==2.3.2.post1",
+)
+TILEGYM = Peer("tilegym", "tilegym", "1.5.1", "pip install --no-deps tilegym==1.5.1")
+PEERS = {peer.name: peer for peer in (MAMBA_SSM, TILEGYM)}
