@@ -9,11 +9,14 @@ from cuda.tile import compilation
 
 from mambatile.runtime.cutile_internals import constant_parameters
 from mambatile.runtime.launch import Launch
+from mambatile.runtime.toolchain import compile_obstacle
 
 ALIGNMENT = 16  # cuTile specialises on addresses and strides in bytes, and on sizes in elements, that this divides
 
 
 def export(launch: Launch, arch: int, output_format: Literal["cubin", "tileir_bytecode"]) -> bytes:
+    if problem := compile_obstacle(arch):
+        raise RuntimeError(str(problem))
     file = io.BytesIO()
     ct.compilation.export_kernel(
         launch.hinted_kernel(), [signature(launch)], file, gpu_code=f"sm_{arch}", output_format=output_format
