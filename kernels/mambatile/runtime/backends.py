@@ -1,0 +1,71 @@
+"""Which backend serves a call."""
+
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Literal
+
+import torch
+
+from mambatile.runtime import toolchain
+from mambatile.runtime.launch import gpu_of, stand_in_for
+
+NAMES = ("auto", "cutile", "three-kernel", "fused", "torch")
+
+_chosen: ContextVar[str | None] = ContextVar("backend", default=None)
+_warned: set[str] = set()
+
+
+class BackendUnavailableError(RuntimeError):
+    """The backend that was asked for by name cannot run on this device or with this toolchain."""
+
+
+class FallbackWarning(UserWarning):
+    """`auto` served a CUDA tensor with PyTorch instead of the cuTile kernels."""
+
+
+@contextmanager
+def backend(name: str) -> Iterator[None]:
+    """Use this backend on this thread, whatever MAMBATILE_BACKEND says. Every name but `auto` runs or raises."""
+    token = _chosen.set(_known(name, "backend"))
+    try:
+        yield
+    finally:
+        _chosen.reset(token)
+
+
+def choose_backend(device: torch.device, unsupported: str | None) -> Literal["three-kernel", "torch"]:
+    """`unsupported` is the reason why the cuTile kernels cannot take these arguments, if there is one."""
+    name = _chosen.get() or _known(os.environ.get("MAMBATILE_BACKEND") or "auto", "MAMBATILE_BACKEND")
+    if name == "torch":
+        return "torch"
+    if name == "fused":
+        raise NotImplementedError('This release has no fused kernel. Use the backend "cutile" or "auto".')
+    obstacle = _obstacle(device)
+    reason = obstacle or unsupported
+    if not reason:
+        return "three-kernel"
+    if name != "auto":
+        error = BackendUnavailableError if obstacle else NotImplementedError
+        raise error(f'The backend "{name}" cannot serve this call: {reason} The backend "torch" can.')
+    if device.type == "cuda" and reason not in _warned:
+        _warned.add(reason)
+        warnings.warn(f"mambatile is using its slow PyTorch backend: {reason}", FallbackWarning, stacklevel=3)
+    return "torch"
+
+
+def _obstacle(device: torch.device) -> str | None:
+    if stand_in_for(device):
+        return None
+    if device.type != "cuda":
+        return f"x is on {device}, and cuTile needs a CUDA GPU or mambatile_reference.interpret()."
+    problem = toolchain.obstacle(gpu_of(device).arch)
+    return str(problem) if problem else None
+
+
+def _known(name: str, what: str) -> str:
+    if name not in NAMES:
+        raise ValueError(f"{what} is {name!r}; it must be one of {', '.join(NAMES)}.")
+    return name

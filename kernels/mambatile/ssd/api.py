@@ -1,0 +1,78 @@
+"""The public function of the scan."""
+
+import math
+from typing import Any
+
+from torch import Tensor
+
+from mambatile.runtime.backends import choose_backend
+from mambatile.ssd import chunked
+from mambatile.ssd.problem import Problem
+
+
+def mamba_chunk_scan_combined(
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    chunk_size: int,
+    D: Tensor | None = None,
+    z: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    initial_states: Tensor | None = None,
+    seq_idx: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    dt_softplus: bool = False,
+    dt_limit: tuple[float, float] = (0.0, math.inf),
+    return_final_states: bool = False,
+    return_varlen_states: bool = False,
+) -> Any:
+    """The Mamba-2 scan, with mamba_ssm's arguments. For each batch row and head:
+
+        d    = clamp(softplus(dt[t] + dt_bias), dt_limit)
+        S    = exp(A * d) * S + d * outer(x[t], B[t])
+        y[t] = (S @ C[t] + D * x[t]) * silu(z[t])
+
+    Args:
+        x: (batch, length, heads, headdim), in bfloat16, float16 or float32.
+        dt: (batch, length, heads).
+        A: (heads,).
+        B, C: (batch, length, groups, dstate), in x's dtype. Head h reads group h // (heads / groups).
+        chunk_size: a hint. It does not change the result, and the kernels choose their own.
+        D: (heads,) or (heads, headdim).
+        z: as x.
+        dt_bias: (heads,).
+        initial_states: (batch, heads, headdim, dstate). It belongs to sequence 0.
+        seq_idx: (batch, length). The state restarts at zero wherever this changes.
+        cu_seqlens: (sequences + 1,), where each sequence of a single packed row begins and ends.
+            Read only with return_varlen_states.
+        dt_softplus: whether to apply the softplus.
+
+    Returns:
+        y, as x. With either return_ flag, a tuple: y, then the final states (batch, heads, headdim, dstate)
+        in float32, then each sequence's last state (sequences, heads, headdim, dstate) in x's dtype.
+    """
+    if return_varlen_states and cu_seqlens is None:
+        raise ValueError("cu_seqlens is None, but return_varlen_states needs it.")
+    ends = cu_seqlens if return_varlen_states else None
+    problem = Problem(x, dt, A, B, C, chunk_size, D, z, dt_bias, initial_states, seq_idx, ends, dt_softplus, dt_limit)
+
+    # With an empty tensor there is no state to scan, and no kernel can be launched.
+    if choose_backend(x.device, _beyond_the_kernels(problem)) == "torch" or 0 in (x.numel(), B.numel()):
+        result = chunked.forward(problem)
+    else:
+        from mambatile.ssd import policy, three_kernel  # cuTile has no wheel for some platforms
+
+        result = three_kernel.forward(problem, policy.configuration_for(problem))
+
+    states = [result.final_states] * bool(return_final_states) + [result.varlen_states] * bool(return_varlen_states)
+    return (result.out, *states) if states else result.out
+
+
+def _beyond_the_kernels(problem: Problem) -> str | None:
+    if problem.seq_idx is not None or problem.cu_seqlens is not None:
+        return "the cuTile kernels do not take packed sequences (seq_idx, return_varlen_states)."
+    if problem.needs_gradients:
+        return "an input requires gradients, and the cuTile kernels have no backward pass (see torch.no_grad)."
+    return None

@@ -1,0 +1,96 @@
+"""The `torch` backend: the chunked form in float32 PyTorch. Any device, packed sequences, gradients.
+
+Within a chunk, with g the running sum of A * d and S the state at the chunk's start:
+
+    y[t] = exp(g[t]) S C[t]  +  sum over s <= t of exp(g[t] - g[s]) (C[t] . B[s]) d[s] x[s]
+    S[t] = exp(g[t]) S       +  sum over s <= t of exp(g[t] - g[s]) d[s] outer(x[s], B[s])
+
+A term counts only if its token, or S, belongs to the same sequence as t.
+"""
+
+import itertools
+import math
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad, silu, softplus
+
+from mambatile.ssd.problem import Problem, Result
+
+CHUNK = 64
+
+
+def forward(problem: Problem) -> Result:
+    with _without_autocast(problem.x.device):
+        out, final, last_states = _scan(problem)
+        if problem.D is not None:
+            out = out + problem.x.float() * (problem.D[:, None] if problem.D.ndim == 1 else problem.D).float()
+        if problem.z is not None:
+            out = out * silu(problem.z.float())
+    dtype = problem.x.dtype
+    return Result(out.to(dtype), final, None if problem.cu_seqlens is None else last_states.to(dtype))
+
+
+def _scan(problem: Problem) -> tuple[Tensor, Tensor, Tensor]:
+    """S C at every token, the final state, and the last state of each sequence of cu_seqlens."""
+    shape = problem.shape
+    by_group = (shape.groups, shape.heads // shape.groups)  # einsum's g and h
+    sizes = (shape.batch, shape.heads, shape.headdim, shape.dstate)
+    zero = problem.x.new_zeros(sizes, dtype=torch.float32)
+    state = (zero if problem.initial_states is None else zero + problem.initial_states).unflatten(1, by_group)
+    rate = problem.A.float().unflatten(0, by_group)
+    sequence = _sequence_numbers(problem)
+    edges = [] if problem.cu_seqlens is None else problem.cu_seqlens.tolist()
+    wanted = {end - 1 for end in edges}
+    state_after: dict[int, Tensor] = {}
+    pieces = []
+
+    # split(), not slices: its gradient is one concatenation instead of one whole tensor per chunk.
+    tensors = (problem.x.unflatten(2, by_group), _steps(problem).unflatten(2, by_group), problem.B, problem.C)
+    chunks = zip(*(tensor.split(CHUNK, dim=1) for tensor in tensors), strict=True)
+    for start, (x, step, B, C) in zip(range(0, shape.length, CHUNK), chunks, strict=False):
+        size = x.shape[1]
+        B, C, stepped = B.float(), C.float(), x.float() * step[..., None]
+        # Column 0 stands for the incoming state: it sits before the first token, at g = 0.
+        g = pad((step * rate).cumsum(1).movedim(1, -1), (1, 0))
+        number = sequence[:, start : start + size + 1]
+        reaches = (number[:, 1:, None] == number[:, None, :]).tril(1)[:, None, None]
+        left = torch.where(reaches, g[..., 1:, None] - g[..., None, :], -math.inf).exp()
+        of_state, of_token = left[..., 0], left[..., 1:]
+
+        mixing = of_token * torch.einsum("btgn,bsgn->bgts", C, B)[:, :, None]
+        carried = torch.einsum("bghpn,btgn->btghp", state, C) * of_state.movedim(-1, 1)[..., None]
+        pieces.append(carried + torch.einsum("bghts,bsghp->btghp", mixing, stepped))
+
+        incoming = state
+        for t in (t for t in range(size) if start + t in wanted or t == size - 1):
+            added = torch.einsum("bsghp,bsgn->bghpn", stepped * of_token[..., t, :].movedim(-1, 1)[..., None], B)
+            state = incoming * of_state[..., t, None, None] + added
+            if start + t in wanted:
+                state_after[start + t] = state.flatten(1, 2)
+
+    out = torch.cat(pieces, dim=1).flatten(2, 3) if pieces else problem.x.float().clone()
+    last = [state_after[end - 1] if end > begin else zero for begin, end in itertools.pairwise(edges)]
+    return out, state.flatten(1, 2).contiguous(), torch.cat([zero[:0], *last])
+
+
+def _steps(problem: Problem) -> Tensor:
+    step = problem.dt.float()
+    if problem.dt_bias is not None:
+        step = step + problem.dt_bias.float()
+    if problem.dt_softplus:
+        step = softplus(step)
+    return step.clamp(*map(float, problem.dt_limit))
+
+
+def _sequence_numbers(problem: Problem) -> Tensor:
+    """(batch, 1 + length): the restarts so far. Entry 0 is the initial state's, which belongs to sequence 0."""
+    labels = problem.seq_idx
+    if labels is None:
+        labels = problem.x.new_zeros(problem.x.shape[:2], dtype=torch.int32)
+    return pad((pad(labels, (1, 0)).diff(dim=1) != 0).cumsum(1), (1, 0))
+
+
+def _without_autocast(device: torch.device) -> AbstractContextManager[object]:
+    return torch.autocast(device.type, enabled=False) if torch.amp.is_autocast_available(device.type) else nullcontext()

@@ -1,0 +1,84 @@
+"""Kernel 2 of 3: carry the state across the chunks, and keep its value at the start of each.
+
+    S' = 2^g[last] * S  +  sum over the chunk's s of weight[s] * outer(x[s], B[s])
+
+One block walks one [P, N] tile of one head's state through the whole sequence.
+"""
+
+from dataclasses import dataclass
+
+import cuda.tile as ct
+
+from mambatile.runtime.launch import Launch
+from mambatile.ssd.problem import Problem
+from mambatile.ssd.tiles import ZERO, Bool, Int, exp2, fit, hint, operand, per_token, rows
+from mambatile.ssd.workspace import Workspace
+
+
+@dataclass(frozen=True)
+class StateConfig:
+    headdim_tile: int = 64
+    dstate_tile: int = 64
+    swap: bool = False  # hold the state transposed, so that B is the left operand
+    latency: int = 0  # hint on the loads and the store in the loop; 0 gives none
+    occupancy: int = 1
+    warps: int = 4
+    variant: int = 0
+
+
+@ct.kernel
+def fwd_pass_state(
+    x: ct.Array, B: ct.Array, log_decay: ct.Array, weight: ct.Array, initial: ct.Array, states: ct.Array,
+    final: ct.Array, chunks: int, per_group: int, L: Int, P: Int, N: Int, INITIAL: Bool, SWAP: Bool, LATENCY: Int,
+    VARIANT: Int,
+) -> None:  # fmt: skip
+    n_tiles, p_tiles, heads = ct.cdiv(B.shape[3], N), ct.cdiv(x.shape[3], P), x.shape[2]
+    n, p = ct.bid(0) % n_tiles, ct.bid(0) // n_tiles % p_tiles
+    row = ct.bid(0) // (n_tiles * p_tiles)
+    batch, head = row // heads, row % heads
+    group = head // per_group
+
+    state = ct.zeros((P, N), ct.float32)
+    if INITIAL:
+        state = ct.load(initial, (batch, head, p, n), (1, 1, P, N), padding_mode=ZERO)
+        state = state.reshape((P, N)).astype(ct.float32)
+    state = state.transpose() if SWAP else state
+    nshare = per_token(weight, batch, head, 0, L)
+    nlast = ct.load(log_decay, (batch, head, L - 1), (1, 1, 1)).reshape((1, 1))
+
+    for chunk in range(chunks):
+        kept = state.astype(states.dtype)
+        kept = (kept.transpose() if SWAP else kept).reshape((1, 1, P, N))
+        if VARIANT & 4:
+            ct.store(states, (batch * chunks + chunk, head, p, n), kept, allow_tma=False)
+        else:
+            ct.store(states, (batch * chunks + chunk, head, p, n), kept, latency=hint(min(LATENCY, 2)))
+
+        xs = rows(x, (batch, chunk, head, p), L, P, LATENCY)
+        bs = rows(B, (batch, chunk, group, n), L, N, LATENCY)
+        if VARIANT & 2:
+            share, last = nshare, nlast
+            ahead = min(chunk + 1, chunks - 1)
+            nshare = per_token(weight, batch, head, ahead, L)
+            nlast = ct.load(log_decay, (batch, head, ahead * L + L - 1), (1, 1, 1)).reshape((1, 1))
+        else:
+            share = ct.load(weight, (batch, head, chunk), (1, 1, L), latency=hint(LATENCY)).reshape((L,))
+            last = ct.load(log_decay, (batch, head, chunk * L + L - 1), (1, 1, 1), latency=hint(LATENCY)).reshape((1, 1))
+        left, right = (bs, xs) if SWAP else (xs, bs)
+        if VARIANT & 1:
+            state = ct.mma(operand(left.transpose(), x), operand(right * share[:, None], x), state * exp2(last))
+        else:
+            state = ct.mma(operand(left.transpose() * share[None, :], x), operand(right, x), state * exp2(last))
+
+    ct.store(final, (batch, head, p, n), (state.transpose() if SWAP else state).reshape((1, 1, P, N)))
+
+
+def launch(problem: Problem, work: Workspace, config: StateConfig) -> Launch:
+    shape = problem.shape
+    P, N = fit(config.headdim_tile, shape.headdim), fit(config.dstate_tile, shape.dstate)
+    blocks = shape.batch * shape.heads * ct.cdiv(shape.headdim, P) * ct.cdiv(shape.dstate, N)
+    initial = problem.A if problem.initial_states is None else problem.initial_states
+    arrays = (problem.x, problem.B, work.log_decay, work.weight, initial, work.states, work.final_states)
+    constants = (work.chunk, P, N, problem.initial_states is not None, config.swap, config.latency, config.variant)
+    arguments = (*arrays, work.chunks, shape.heads // shape.groups, *constants)
+    return Launch(fwd_pass_state, (blocks,), arguments, config.occupancy, config.warps)

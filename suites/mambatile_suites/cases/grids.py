@@ -1,0 +1,40 @@
+"""The named lists of cases that are benchmarked and tuned."""
+
+from collections.abc import Iterable
+
+from mambatile_suites.cases.case import Case
+from mambatile_suites.status import CannotJudgeError
+
+
+def _published(lengths: Iterable[int]) -> list[str]:
+    return [f"b4-l{length}-h8-n{dstate}-bf16-D-init" for length in lengths for dstate in (64, 128, 256, 512)]
+
+
+MAMBA2_2_7B = "b4-l4096-h80-n128-c256-bf16-D-init"
+CODESTRAL = "b4-l4096-h128-g8-n128-c256-bf16-D-init"  # and Nemotron-H
+
+GRIDS = {
+    "quick": [*_published((2048, 16384, 65536)), MAMBA2_2_7B, CODESTRAL],
+    "published": _published(2**power for power in range(10, 19)),
+    "models": [
+        "b8-l2048-h24-n128-c256-bf16-D-init",  # Mamba-2 130M
+        "b2-l6144-h48-n128-c256-bf16-D-init",  # Mamba-2 780M
+        "b3-l3000-h64-n128-c256-bf16-D-init",  # Mamba-2 1.3B
+        MAMBA2_2_7B,
+        "b1-l32768-h80-n128-c256-bf16-D-init",
+        CODESTRAL,
+        "b2-l5120-h80-n64-c256-bf16-D-init",  # Zamba2
+        "b2-l8192-h32-g2-p128-n256-c256-bf16-D-init",  # Falcon-H1
+        "b2-l4096-h128-g8-p80-n128-c256-bf16-D-init",  # a Nemotron
+    ],
+    # Small enough for a CPU, where it exercises the benchmark path and says nothing of the kernels' speed.
+    "smoke": ["b1-l256-h4-n64-fp32-D-init", "b1-l1024-h4-n64-fp32-D-init"],
+}
+
+
+def select(grid: str, names: Iterable[str] = ()) -> list[Case]:
+    """The named cases if there are any, else the whole grid; in either case sorted, and each once."""
+    if grid not in GRIDS:
+        raise CannotJudgeError(f"There is no grid {grid!r}. Choose one of {', '.join(GRIDS)}.")
+    cases = {Case.parse(name) for name in list(names) or GRIDS[grid]}
+    return sorted(cases, key=lambda case: (case.heads, case.dstate, case.family, case.length))
