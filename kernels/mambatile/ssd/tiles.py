@@ -33,9 +33,7 @@ def per_token(array: ct.Array, batch: int, head: int, chunk: int, L: int) -> ct.
 
 def operand(tile: ct.Tile, like: ct.Array) -> ct.Tile:
     """Round for a tensor-core product. In float16 a state or a weight may pass 65504, so that takes tf32."""
-    if like.dtype == ct.bfloat16:
-        return tile.astype(ct.bfloat16)
-    return tile.astype(ct.float32).astype(ct.tfloat32)
+    return tile.astype(ct.bfloat16) if like.dtype == ct.bfloat16 else tile.astype(ct.float32).astype(ct.tfloat32)
 
 
 def exp2(tile: ct.Tile) -> ct.Tile:
