@@ -20,7 +20,7 @@ from mambatile.runtime.tileiras import (
     release,
 )
 
-__all__ = ["Problem", "Tileiras", "find_tileiras", "obstacle"]
+__all__ = ["CHOICE", "Problem", "Tileiras", "find_tileiras", "obstacle"]
 
 OLDEST_ARCH = 80
 TESTED_CUTILE = "1.5.0"
@@ -102,17 +102,25 @@ def tileiras_problem(arch: int) -> Problem | None:
     return Problem(problem.cause, unset_variables(CHOICE) + (f" && {then.fix}" if then else ""))
 
 
+def tileiras_install() -> str:
+    """pip's compiler comes first in cuTile's search, so this command overrides any other but a chosen one."""
+    return pip_install("--force-reinstall", "--no-deps", *(f"{name}=={TESTED_TILEIRAS}" for name in PIP_PACKAGES))
+
+
+def tileiras_replacement() -> str:
+    """The command that puts the tested compiler in the place of the present one."""
+    return (f"{unset_variables(CHOICE)} && " if os.environ.get(CHOICE) else "") + tileiras_install()
+
+
 def _judge(tileiras: Tileiras | None, arch: int) -> Problem | None:
-    # pip's compiler comes first in cuTile's search, so installing it overrides any other.
-    pins = [f"{package}=={TESTED_TILEIRAS}" for package in PIP_PACKAGES]
-    install = pip_install("--force-reinstall", "--no-deps", *pins)
+    install = tileiras_install()
     if tileiras is None:
         return Problem(
-            _pip_fault() or "tileiras, cuTile's compiler, is not among pip's packages, on PATH or in a CUDA toolkit.",
+            pip_fault() or "tileiras, cuTile's compiler, is not among pip's packages, on PATH or in a CUDA toolkit.",
             install,
         )
     it = f"tileiras {tileiras.version} ({tileiras.path}, from {tileiras.origin})"
-    passed_over = f" {fault}" if tileiras.origin not in ("pip", CHOICE) and (fault := _pip_fault()) else ""
+    passed_over = f" {fault}" if tileiras.origin not in ("pip", CHOICE) and (fault := pip_fault()) else ""
     if tileiras.version == UNKNOWN:
         return Problem(f"{tileiras.path} (from {tileiras.origin}) does not answer --version as tileiras does.", install)
     if release(tileiras.version) < (needed := needed_release(arch)):
@@ -122,12 +130,12 @@ def _judge(tileiras: Tileiras | None, arch: int) -> Problem | None:
         return Problem(f"{it} does not know sm_{arch}, only {known}.", pip_install("--upgrade", *PIP_PACKAGES))
     if not (mismatch := _mismatch(tileiras)):
         return None
-    cause = f"{it} is mismatched: {mismatch}. All three must be of one CUDA release."
+    cause = f"{it} is mismatched: it {mismatch}. All three must be of one CUDA release."
     if variables := tileiras.toolkit_variables:
         why = f"It looks there because {variables[0]} is set to '{os.environ[variables[0]]}'."
         # A compiler that was found through the variable would be lost with it.
-        found_by_it = tileiras.origin in variables and variables[0] == tileiras.origin
-        return Problem(f"{cause} {why}", install if found_by_it else unset_variables(*variables))
+        spare = [variable for variable in variables if variable != tileiras.origin]
+        return Problem(f"{cause} {why}", unset_variables(*spare) if variables[0] in spare else install)
     return Problem(cause + passed_over, install)
 
 
@@ -136,13 +144,13 @@ def _mismatch(tileiras: Tileiras) -> str:
     faults = []
     for part in tileiras.parts:
         if part.path is None and sys.platform == "linux":  # where tileiras looks is known for Linux alone
-            faults.append(f"it finds no {part.name} under {tileiras.toolkit}")
+            faults.append(f"finds no {part.name} under {tileiras.toolkit}")
         elif part.version != UNKNOWN and release(part.version) != release(tileiras.version):
-            faults.append(f"it loads {part.name} {part.version} ({part.path})")
+            faults.append(f"loads {part.name} {part.version} ({part.path})")
     return " and ".join(faults)
 
 
-def _pip_fault() -> str | None:
+def pip_fault() -> str | None:
     """Why cuTile passes over the tileiras that pip installed, given that it does."""
     versions = pip_versions()
     if PIP_PACKAGES[0] not in versions:

@@ -1,0 +1,1 @@
+"""Finding out what keeps the kernels from running here, and how to fix it."""
