@@ -68,6 +68,7 @@ class Details:
     power_capped: bool = False  # NVML named the power cap as a reason for the clock
     other_processes: int = 0  # the most that NVML saw on this GPU besides ours
     kernel_seconds: dict[str, float] = field(default_factory=dict)  # by kernel name, where the profiler answers
+    attempt: int = 1  # 2 once a suspect has been measured again
 
 
 @dataclass(frozen=True)

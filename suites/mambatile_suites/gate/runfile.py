@@ -12,6 +12,7 @@ from mambatile_suites.status import CannotJudgeError
 
 KEY = "mambatile"
 FORMAT = 1
+DEFAULT_RUN = Path("results/run.json")
 MAX_BYTES = 128 * 2**20
 
 

@@ -1,0 +1,39 @@
+"""Which runs may become a baseline."""
+
+from collections.abc import Iterator
+
+from mambatile_suites.gate.findings import Pair, missing
+from mambatile_suites.gate.interval import ratio_of_medians
+from mambatile_suites.gate.model import Run
+from mambatile_suites.gate.timing import classify, disturbance, samples
+from mambatile_suites.gate.verdict import judge
+from mambatile_suites.gate.wording import interval
+from mambatile_suites.status import Status
+
+
+def objections(run: Run, threshold: float) -> Iterator[tuple[Status, str]]:
+    """Why this run is wrong, incomplete or inconclusive. Being slower than the last baseline is no objection."""
+    for finding in judge(run, None).findings:
+        if finding.status != Status.PASSED:
+            yield finding.status, finding.summary
+    for impl, case in missing(run):
+        if impl not in run.header.gated:
+            yield Status.CANNOT_JUDGE, f"the run ended before it measured {impl} on {case}"
+    gated = [each for each in run.measurements if each.impl in run.header.gated]
+    if not gated:
+        yield Status.CANNOT_JUDGE, "the run has no measurement of a gated implementation"
+    for each in gated:
+        doubt = disturbance(each)
+        # Wall times on a CPU are seldom this steady, and such a baseline serves only for trying the gate out.
+        if doubt is None and each.details.timer != "wall":
+            twin = ratio_of_medians(samples(each), samples(each))
+            if classify(twin, threshold) == "inconclusive":
+                doubt = f"a run just like it would differ by {interval(twin)}, too much for the threshold"
+        if doubt:
+            yield Status.NOISY, f"{each.impl} is inconclusive on {each.case}: {doubt}"
+
+
+def dropped(run: Run, previous: Run) -> list[Pair]:
+    """What the previous baseline covers and this run does not."""
+    now = {(each.impl, each.case) for each in run.measurements}
+    return [(each.impl, each.case) for each in previous.measurements if (each.impl, each.case) not in now]

@@ -1,0 +1,79 @@
+"""Reasons not to pass, and those among them that a run shows without any baseline."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from mambatile_suites.gate.model import Measurement, Run
+from mambatile_suites.status import Status
+
+PEERS = ("mamba_ssm", "tilegym")
+Pair = tuple[str, str]  # (impl, case)
+
+
+@dataclass(frozen=True)
+class Finding:
+    status: Status  # PASSED for what is reported and not gated
+    summary: str  # one line, without a full stop
+    impl: str = ""
+    case: str = ""
+    details: list[str] = field(default_factory=list)  # lines
+    command: str | None = None  # what replays it
+
+
+def fault(measurement: Measurement) -> str | None:
+    details = measurement.details
+    return details.fault or ("The output is not finite." if details.error is None else None)
+
+
+def missing(run: Run) -> list[Pair]:
+    """What was planned and has neither a measurement nor a reason."""
+    known = {(each.impl, each.case) for each in run.measurements}
+    known |= {(each.impl, each.case) for each in run.header.skipped}
+    return [pair for pair in run.header.planned if pair not in known]
+
+
+def correctness(run: Run) -> Iterator[Finding]:
+    header = run.header
+    for each in run.measurements:
+        if text := fault(each):
+            status = Status.FAILED if each.impl in header.gated else Status.PASSED
+            yield Finding(status, f"{each.impl} is wrong on {each.case}", each.impl, each.case, text.splitlines())
+    for checked in header.checked:
+        impl = checked.impl
+        excused = impl in PEERS and impl not in header.gated
+        for failure in checked.failures:
+            status = Status.PASSED if excused else Status.FAILED
+            summary = f"{impl} fails the check on {failure.case}"
+            yield Finding(status, summary, impl, failure.case, failure.message.splitlines(), failure.replay)
+        if impl in header.gated and checked.passed <= 0 and not checked.failures:
+            yield Finding(Status.CANNOT_JUDGE, f"{impl} supports no case of the check", impl)
+    for skip in header.skipped:
+        if skip.kind == "error":
+            status = Status.FAILED if skip.impl in header.gated else Status.PASSED
+            summary = f"{skip.impl} raised an error on {skip.case}"
+            yield Finding(status, summary, skip.impl, skip.case, skip.reason.splitlines())
+    for step in header.steps:
+        if step.status != Status.PASSED:
+            status = Status(step.status) if step.status in list(Status) else Status.CANNOT_JUDGE
+            yield Finding(status, f"the {step.name} step did not pass", details=[step.summary, *step.notes])
+
+
+def completeness(run: Run) -> Iterator[Finding]:
+    header = run.header
+    if not header.gated:
+        yield Finding(Status.CANNOT_JUDGE, "this run gates no implementation")
+    for skip in header.skipped:
+        if skip.impl in header.gated and skip.kind in ("unavailable", "out-of-memory"):
+            what = "was unavailable for" if skip.kind == "unavailable" else "ran out of memory on"
+            summary = f"{skip.impl} {what} {skip.case}"
+            yield Finding(Status.CANNOT_JUDGE, summary, skip.impl, skip.case, skip.reason.splitlines())
+    for impl, case in missing(run):
+        if impl in header.gated:
+            yield Finding(Status.CANNOT_JUDGE, f"the run ended before it measured {impl} on {case}", impl, case)
+    measured = {each.impl for each in run.measurements}
+    planned = {impl for impl, _ in header.planned}
+    checked = {each.impl for each in header.checked}
+    for impl in header.gated:
+        if impl not in measured and (impl in planned or impl not in checked):
+            reasons = dict.fromkeys(f"{skip.kind}: {skip.reason}" for skip in header.skipped if skip.impl == impl)
+            yield Finding(Status.CANNOT_JUDGE, f"{impl} was measured on no case", impl, details=list(reasons)[:3])

@@ -1,0 +1,58 @@
+"""The ratio of two medians, with a bootstrap interval."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from statistics import median
+
+import numpy as np
+from numpy.typing import NDArray
+
+RESAMPLES = 1000
+TAIL = 25  # resamples left out at each end, for a 95% interval
+EVENT_TICK = 32e-9  # the step in which CUDA events count
+
+
+@dataclass(frozen=True)
+class Ratio:
+    """New over old: above 1 is slower."""
+
+    value: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Samples:
+    seconds: list[float]
+    rounds: int = 1
+    tick: float = 0.0
+
+
+def ratio_of_medians(new: Samples, old: Samples) -> Ratio:
+    new_median, old_median = median(new.seconds), median(old.seconds)
+    ratios = np.sort(_resampled_medians(new, seed=1) / _resampled_medians(old, seed=2))
+    value = new_median / old_median
+    # Samples that all fall on one tick resample to no spread at all, yet each median is only known to half a tick.
+    blur = 1 + new.tick / new_median / 2 + old.tick / old_median / 2
+    return Ratio(value, min(value, float(ratios[TAIL])) / blur, max(value, float(ratios[-1 - TAIL])) * blur)
+
+
+def _resampled_medians(samples: Samples, seed: int) -> NDArray[np.float32]:
+    count = len(samples.seconds)
+    rounds = samples.rounds if count % samples.rounds == 0 else 1  # someone has added or removed samples
+    drawn = np.array(samples.seconds, dtype=np.float32).take(_draws(rounds, count // rounds, seed))
+    drawn.sort(axis=1)  # several times as fast as np.median
+    size = drawn.shape[1]
+    medians: NDArray[np.float32] = (drawn[:, (size - 1) // 2] + drawn[:, size // 2]) / 2
+    return medians
+
+
+@lru_cache(maxsize=32)
+def _draws(rounds: int, each: int, seed: int) -> NDArray[np.int64]:
+    """Indices of rounds drawn first and samples within them second, since the samples of one round move together."""
+    random = np.random.default_rng(seed)
+    # Drawing fewer than there are bounds the work on a huge file, and can only widen the interval.
+    drawn_rounds = min(rounds, 64)
+    drawn_each = min(each, 1024 // drawn_rounds)
+    starts = random.integers(rounds, size=(RESAMPLES, drawn_rounds, 1)) * each
+    return (starts + random.integers(each, size=(RESAMPLES, drawn_rounds, drawn_each))).reshape(RESAMPLES, -1)

@@ -1,0 +1,40 @@
+"""Telling "the machine moved" from "the code moved", by work that no change to the code can move."""
+
+from dataclasses import dataclass
+
+from mambatile_suites.gate.interval import Ratio, Samples, ratio_of_medians
+from mambatile_suites.gate.model import Calibration
+from mambatile_suites.gate.wording import percent
+
+
+@dataclass(frozen=True)
+class Drift:
+    copy: Ratio
+    matmul: Ratio
+    threshold: float
+
+    @property
+    def slowdown(self) -> float:
+        """The largest factor that the machine is shown to have lost; 1 if it has lost none."""
+        return max((each.value for each in (self.copy, self.matmul) if each.low > 1 + self.threshold), default=1.0)
+
+    def __str__(self) -> str:
+        moves = f"a fixed copy's time changed by {percent(self.copy.value)}"
+        moves += f" and a fixed matrix product's by {percent(self.matmul.value)}"
+        if self.slowdown > 1:
+            return f"The machine moved: {moves}. A baseline from this machine would be sharper."
+        if min(self.copy.high, self.matmul.high) < 1 / (1 + self.threshold):
+            return f"The machine moved: {moves}. A faster machine can hide a slowdown of that size."
+        if max(self.copy.high, self.matmul.high) > 1 + 2 * self.threshold:
+            return f"The calibration is too noisy to say whether the machine moved: {moves}."
+        return f"The machine held still: {moves}."
+
+
+def drift(new: Calibration | None, base: Calibration | None, threshold: float) -> Drift | None:
+    if new is None or base is None or (new.copy_bytes, new.matmul_flops) != (base.copy_bytes, base.matmul_flops):
+        return None
+    return Drift(
+        ratio_of_medians(Samples(new.copy_seconds), Samples(base.copy_seconds)),
+        ratio_of_medians(Samples(new.matmul_seconds), Samples(base.matmul_seconds)),
+        threshold,
+    )

@@ -1,0 +1,74 @@
+"""What "slower" means: one measurement's time against its baseline's."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from mambatile_suites.gate.interval import EVENT_TICK, Ratio, Samples, ratio_of_medians
+from mambatile_suites.gate.model import Measurement
+
+Outcome = Literal["faster", "same", "slower", "inconclusive"]
+
+THRESHOLD = 0.03
+FEWEST_SAMPLES = 5
+CLOCK_SPREAD = 0.03
+CAPPED_CLOCK_SPREAD = 0.10  # a GPU holds a steady power cap by moving its clock all the time
+
+
+@dataclass(frozen=True)
+class Timing:
+    ratio: Ratio
+    outcome: Outcome
+    doubt: str | None = None  # why it is inconclusive
+
+
+def compare_times(new: Measurement, base: Measurement, threshold: float) -> Timing:
+    # Equal samples are one measurement, however noisy: a run does not differ from itself.
+    ratio = Ratio(1, 1, 1) if new.seconds == base.seconds else ratio_of_medians(samples(new), samples(base))
+    doubt = disturbance(new)
+    if doubt is None and (earlier := disturbance(base)):
+        doubt = f"in the baseline, {earlier}"
+    if doubt:
+        if _beyond_the_clocks(new, base, ratio, threshold):
+            return Timing(ratio, "slower")
+        return Timing(ratio, "inconclusive", doubt)
+    outcome = classify(ratio, threshold)
+    if outcome == "inconclusive":
+        return Timing(ratio, outcome, f"the interval lies on both sides of the {100 * threshold:g}% threshold")
+    return Timing(ratio, outcome)
+
+
+def samples(measurement: Measurement) -> Samples:
+    details = measurement.details
+    return Samples(measurement.seconds, details.rounds, 0.0 if details.timer == "wall" else EVENT_TICK)
+
+
+def classify(ratio: Ratio, threshold: float) -> Outcome:
+    if ratio.low > 1 + threshold:
+        return "slower"
+    if ratio.high < 1 / (1 + threshold):
+        return "faster"
+    # Two processes alone can differ by most of the threshold, so the interval's far end gets half as much again.
+    if ratio.value <= 1 + threshold and ratio.high <= 1 + 1.5 * threshold:
+        return "same"
+    return "inconclusive"
+
+
+def disturbance(measurement: Measurement) -> str | None:
+    """Why these samples cannot be trusted, whatever their spread."""
+    details, clocks = measurement.details, measurement.details.sm_clock_mhz
+    if details.other_processes > 0:
+        return "another process was using the GPU"
+    if len(measurement.seconds) < FEWEST_SAMPLES:
+        return f"there are fewer than {FEWEST_SAMPLES} samples"
+    allowed = CAPPED_CLOCK_SPREAD if details.power_capped else CLOCK_SPREAD
+    if clocks and min(clocks) < max(clocks) * (1 - allowed):
+        return f"the GPU's clock shifted between {min(clocks)} and {max(clocks)} MHz"
+    return None
+
+
+def _beyond_the_clocks(new: Measurement, base: Measurement, ratio: Ratio, threshold: float) -> bool:
+    """A clock can stretch time by its own ratio at most. What another process can do has no such bound."""
+    clocks = new.details.sm_clock_mhz + base.details.sm_clock_mhz
+    if new.details.other_processes > 0 or min(len(new.seconds), len(base.seconds)) < FEWEST_SAMPLES or not clocks:
+        return False
+    return ratio.low * min(clocks) > (1 + threshold) * max(clocks)

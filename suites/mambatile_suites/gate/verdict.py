@@ -1,0 +1,148 @@
+"""The verdict on a run, alone or against a baseline."""
+
+import shlex
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from mambatile_suites.gate import machine
+from mambatile_suites.gate.changes import Change, changes
+from mambatile_suites.gate.findings import Finding, Pair, completeness, correctness
+from mambatile_suites.gate.model import Run
+from mambatile_suites.gate.rows import Row, pair_up, row_findings
+from mambatile_suites.gate.runfile import DEFAULT_RUN
+from mambatile_suites.gate.timing import THRESHOLD
+from mambatile_suites.gate.wording import counted, listed, one_line
+from mambatile_suites.status import Status, worst
+
+# Most severe first.
+LABELS = {
+    Status.FAILED: "Failed",
+    Status.CANNOT_JUDGE: "Cannot judge",
+    Status.NOISY: "Too noisy to judge",
+    Status.PASSED: "Passed",
+}
+
+
+@dataclass(frozen=True)
+class Verdict:
+    status: Status
+    headline: str
+    rows: list[Row]  # one per measurement, in the run's order
+    findings: list[Finding]  # most severe first
+    notes: list[str]
+    changes: list[Change]
+    base: Run | None
+    threshold: float
+    accept_command: str | None  # offered for a passing run that has measurements which no baseline gates
+
+    @property
+    def suspects(self) -> list[Pair]:
+        """What a live run measures again. Wrong numbers are not among them: a second try must not clear those."""
+        return [(row.impl, row.case) for row in self.rows if row.suspect]
+
+    @property
+    def without_baseline(self) -> list[Pair]:
+        return [(row.impl, row.case) for row in self.rows if row.gated and row.base is None]
+
+
+def judge(new: Run, base: Run | None, threshold: float = THRESHOLD, *, accept: str | None = None) -> Verdict:
+    """`accept` is the command to offer, for a run file or baselines that are not in their usual place."""
+    findings = list(correctness(new))
+    comparable = base if base and base.header.device.name == new.header.device.name else None
+    if base and not comparable:
+        summary = f"the baseline is from {base.header.device.name} and this run from {new.header.device.name}"
+        findings.append(Finding(Status.CANNOT_JUDGE, summary, details=["Times compare only on one model of GPU."]))
+    drift = machine.drift(new.header.calibration, comparable.header.calibration, threshold) if comparable else None
+    rows = pair_up(new, comparable, drift, threshold)
+    for row in sorted(rows, key=lambda row: -row.timing.ratio.value if row.timing else 0):
+        findings += row_findings(row, drift)
+    findings += completeness(new)
+    if comparable:
+        findings += _coverage(new, comparable, {(each.impl, each.case) for each in findings})
+    findings.sort(key=lambda each: list(LABELS).index(each.status))
+
+    status = worst(each.status for each in findings)
+    notes = list(_notes(new, comparable, rows, drift)) if comparable else []
+    ungated = status == Status.PASSED and any(row.gated and row.base is None for row in rows)
+    return Verdict(
+        status=status,
+        headline=one_line(_headline(status, new, base, rows, findings, threshold)),
+        rows=rows,
+        findings=findings,
+        notes=notes,
+        changes=changes(new.header, base.header) if base else [],
+        base=base,
+        threshold=threshold,
+        accept_command=(accept or accept_command()) if ungated else None,
+    )
+
+
+def accept_command(run: Path = DEFAULT_RUN, baselines: Path | None = None) -> str:
+    folder = ["--baselines", baselines.as_posix()] if baselines else []
+    return shlex.join(["mambatile", "accept", run.as_posix(), *folder]) + ' --reason "..."'
+
+
+def restrict(base: Run, planned: Iterable[Pair]) -> Run:
+    """The part of a baseline that a run of chosen implementations or cases answers for."""
+    keep = set(planned)
+    header = replace(
+        base.header,
+        planned=[pair for pair in base.header.planned if pair in keep],
+        skipped=[each for each in base.header.skipped if (each.impl, each.case) in keep],
+    )
+    return Run(base.date, header, [each for each in base.measurements if (each.impl, each.case) in keep])
+
+
+def _coverage(new: Run, base: Run, explained: set[Pair]) -> Iterator[Finding]:
+    now = {(each.impl, each.case) for each in new.measurements}
+    skips = {(each.impl, each.case): each for each in new.header.skipped}
+    # The baseline's list counts too, or dropping an implementation from the run would be a way to pass.
+    gated = {*new.header.gated, *base.header.gated}
+    for each in base.measurements:
+        pair = each.impl, each.case
+        if each.impl not in gated or pair in now or (pair in explained and each.impl in new.header.gated):
+            continue
+        if skip := skips.get(pair):
+            summary, details = f"{each.impl} no longer runs {each.case}", [f"{skip.kind}: {skip.reason}"]
+        else:
+            summary, details = f"{each.impl} on {each.case} is in the baseline and not in this run", []
+        yield Finding(Status.CANNOT_JUDGE, summary, *pair, details)
+    shared = {each.impl for each in base.measurements if (each.impl, each.case) in now}
+    for impl in new.header.gated:
+        if impl not in shared:
+            yield Finding(Status.CANNOT_JUDGE, f"the run and the baseline have no case of {impl} in common", impl)
+
+
+def _notes(new: Run, base: Run, rows: list[Row], drift: machine.Drift | None) -> Iterator[str]:
+    if new.header.stack.name != base.header.stack.name:
+        yield f"The stack differs: the baseline ran on {base.header.stack.name}, this run on {new.header.stack.name}."
+    yield str(drift) if drift else "The runs share no calibration, so a slower machine would look like slower code."
+    if added := [f"{row.impl} on {row.case}" for row in rows if row.gated and row.base is None]:
+        yield f"Not in the baseline, so speed not gated: {listed(added)}."
+    now = {(row.impl, row.case) for row in rows}
+    gated = {*new.header.gated, *base.header.gated}
+    lost = Counter(each.impl for each in base.measurements if (each.impl, each.case) not in now)
+    for impl, count in lost.items():
+        if impl not in gated:
+            yield f"{impl} was not measured on {counted(count, 'case')} of the baseline."
+
+
+def _headline(
+    status: Status, new: Run, base: Run | None, rows: list[Row], findings: list[Finding], threshold: float
+) -> str:
+    gated = [row for row in rows if row.gated]
+    if status != Status.PASSED:
+        others = sum(each.status != Status.PASSED for each in findings) - 1
+        text = findings[0].summary + (f" (and {counted(others, 'more finding')})" if others else "")
+    elif base is None:
+        checked = sum(each.passed for each in new.header.checked if each.impl in new.header.gated)
+        counts = {"checked case": checked, "benchmark": len(gated)}
+        evidence = " and ".join(counted(count, noun) for noun, count in counts.items() if count)
+        text = f"the numbers are right in {evidence}; speed not gated" + (" (no baseline)" if gated else "")
+    else:
+        tally = Counter(row.outcome or "new, speed not gated" for row in gated)
+        text = f"no slowdown beyond {100 * threshold:g}% ({', '.join(f'{n} {word}' for word, n in tally.items())})"
+    on_cpu = " No GPU speed was measured: this ran on a CPU." if new.header.device.kind == "cpu" else ""
+    return f"{LABELS[status]}: {text}.{on_cpu}"
