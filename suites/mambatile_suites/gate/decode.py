@@ -1,6 +1,5 @@
 """Parsed JSON into the model's dataclasses, checked against their annotations."""
 
-import math
 import reprlib
 from collections.abc import Callable
 from dataclasses import MISSING, fields, is_dataclass
@@ -8,6 +7,7 @@ from functools import cache
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
+LARGEST = 1e30
 Decoder = Callable[[Any, str], Any]  # the value, and its place in the file for an error's sake
 
 
@@ -42,6 +42,8 @@ def decoder(kind: Any) -> Decoder:
 
     def sequence(value: Any, place: str) -> Any:
         require(isinstance(value, list), value, place, "a list")
+        if parts[0] is float and all(type(each) is float and 0 <= each < LARGEST for each in value):
+            return value  # most of a file is samples, and spelling out each one's place would double the reading time
         item = decoder(parts[0])
         return [item(each, f"{place}[{index}]") for index, each in enumerate(value)]
 
@@ -88,12 +90,12 @@ def _text(value: Any, place: str) -> str:
 
 def _number(value: Any, place: str) -> float:
     # Every number in the model is a time, a size, a count or an error, so none is negative. NaN fails both tests.
-    require(type(value) in (int, float) and 0 <= value < 1e300, value, place, "a finite number of zero or more")
+    require(type(value) in (int, float) and 0 <= value < LARGEST, value, place, "a finite number of zero or more")
     return float(value)
 
 
 def _integer(value: Any, place: str) -> int:
-    whole = type(value) is int or (type(value) is float and math.isfinite(value) and value.is_integer())
+    whole = type(value) is int or (type(value) is float and value.is_integer())
     require(whole and abs(value) < 2**63, value, place, "a whole number")
     return int(value)
 

@@ -18,6 +18,11 @@ class Drift:
         """The largest factor that the machine is shown to have lost; 1 if it has lost none."""
         return max((each.value for each in (self.copy, self.matmul) if each.low > 1 + self.threshold), default=1.0)
 
+    @property
+    def unclear(self) -> bool:
+        """Whether the calibration is too noisy to show a slowdown or to rule one out."""
+        return self.slowdown == 1 and max(self.copy.high, self.matmul.high) > 1 + 2 * self.threshold
+
     def __str__(self) -> str:
         moves = f"a fixed copy's time changed by {percent(self.copy.value)}"
         moves += f" and a fixed matrix product's by {percent(self.matmul.value)}"
@@ -25,7 +30,7 @@ class Drift:
             return f"The machine moved: {moves}. A baseline from this machine would be sharper."
         if min(self.copy.high, self.matmul.high) < 1 / (1 + self.threshold):
             return f"The machine moved: {moves}. A faster machine can hide a slowdown of that size."
-        if max(self.copy.high, self.matmul.high) > 1 + 2 * self.threshold:
+        if self.unclear:
             return f"The calibration is too noisy to say whether the machine moved: {moves}."
         return f"The machine held still: {moves}."
 

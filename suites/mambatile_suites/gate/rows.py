@@ -128,7 +128,7 @@ def _times(new: Measurement, base: Measurement, timing: Timing) -> str:
 
 
 def _why(now: Details, then: Details, drift: Drift | None) -> Iterator[str]:
-    if drift:
+    if drift and not drift.unclear:
         yield "The machine does not explain this: the code or its stack moved."
     if now.how != then.how:
         yield f"ran as: {then.how} -> {now.how}"

@@ -107,5 +107,5 @@ def _details(benchmark: Any, place: str) -> Details:
 
 def _require_times(seconds: list[float], place: str) -> None:
     require(bool(seconds), seconds, place, "one sample or more")
-    for index, sample in enumerate(seconds):
-        require(1e-12 <= sample <= 1e6, sample, f"{place}[{index}]", "a time in seconds")
+    for sample in (min(seconds), max(seconds)):
+        require(1e-12 <= sample <= 1e6, sample, f"{place}[{seconds.index(sample)}]", "a time in seconds")

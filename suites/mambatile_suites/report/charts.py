@@ -7,7 +7,7 @@ from statistics import median
 from mambatile_suites.gate.model import Measurement, Run
 from mambatile_suites.report.speed import by_impl, speedup
 
-LEFT, RIGHT, TOP, BOTTOM = 48, 322, 10, 170  # the plot within a view box of 340 by 196
+LEFT, RIGHT, TOP, BOTTOM = 48, 386, 10, 190  # the plot within a view box of 400 by 216
 MOST_LABELS = 6
 
 
@@ -86,13 +86,13 @@ def curves(run: Run, styles: dict[str, int]) -> Curves:
             family = families.setdefault(each.details.family, {})
             family.setdefault(each.impl, []).append((math.log2(each.details.length), y))
     # One scale for all, so that charts side by side can be compared by eye.
-    top = max((y for family in families.values() for points in family.values() for _, y in points), default=0)
+    span = tuple(y for family in families.values() for points in family.values() for _, y in points)
     charts = []
     for name, family in families.items():
         labels = {x: _length(round(2**x)) for points in family.values() for x, _ in points}
         if len(labels) > 1:
             series = [Series(impl, styles[impl], points) for impl, points in family.items()]
-            charts.append(line_chart(name, series, labels, 0 if alone else 1, "" if alone else "x", (0, top)))
+            charts.append(line_chart(name, series, labels, 0 if alone else 1, "" if alone else "x", span))
     what = "GB/s of inputs and outputs" if alone else f"Speed-up over {reference} (the line at 1x)"
     return Curves(f"{what} against sequence length. Higher is faster.", charts)
 

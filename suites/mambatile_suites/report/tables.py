@@ -41,10 +41,10 @@ def day(run: Run) -> str:
 
 
 def worst_first(verdict: Verdict) -> list[Row]:
-    """The compared rows that are gated or that moved: slower, then inconclusive, then by their change."""
-    order = {"slower": 0, "inconclusive": 1}
+    """The compared rows that are gated or that moved: by outcome, and then by their change."""
+    order = {"slower": 0, "inconclusive": 1, "faster": 2, "same": 3}
     keyed = [
-        ((not row.gated, order.get(row.timing.outcome, 2), -row.timing.ratio.value), row)
+        ((not row.gated, order[row.timing.outcome], -row.timing.ratio.value), row)
         for row in verdict.rows
         if row.timing and (row.gated or row.timing.outcome != "same")
     ]
