@@ -73,6 +73,11 @@ def pip_versions() -> dict[str, str]:
     return versions
 
 
+def program_version(program: Path) -> str:
+    """The version of one of the CUDA toolkit's programs."""
+    return _version(_answer(program, "--version"))
+
+
 def release(version: str) -> tuple[int, ...]:
     """(13, 4) for "13.4.92"."""
     return tuple(int(number) for number in re.findall(r"\d+", version)[:2])
@@ -111,7 +116,7 @@ def _ptxas(toolkit: Path) -> Part:
     found = shutil.which("ptxas", path=toolkit / "bin") or shutil.which("ptxas")
     if not found:
         return Part("ptxas", None, UNKNOWN)
-    return Part("ptxas", Path(found), _version(_answer(Path(found), "--version")))
+    return Part("ptxas", Path(found), program_version(Path(found)))
 
 
 def _libnvvm(toolkit: Path) -> Part:
