@@ -20,7 +20,7 @@ from mambatile_suites.status import CannotJudgeError, Status, worst
 
 def command(
     reason: Annotated[str, typer.Option(help="Why the baseline moves. It is stored in the baseline.")],
-    path: Annotated[Path, typer.Argument(metavar="[RUN]", help="The run file to accept.")] = DEFAULT_RUN,
+    path: Annotated[Path, typer.Argument(metavar="RUN", help="The run file to accept.")] = DEFAULT_RUN,
     baselines: Annotated[
         Path | None, typer.Option(metavar="DIR", help="The folder to store it in.", show_default=str(LOCAL))
     ] = None,

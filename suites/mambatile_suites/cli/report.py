@@ -17,7 +17,7 @@ from mambatile_suites.status import Status
 
 
 def command(
-    path: Annotated[Path, typer.Argument(metavar="[RUN]", help="The run file to report on.")] = DEFAULT_RUN,
+    path: Annotated[Path, typer.Argument(metavar="RUN", help="The run file to report on.")] = DEFAULT_RUN,
     base: Annotated[
         Path | None,
         typer.Option(metavar="FILE", help="The run to compare with.", show_default="the stored baseline, if any"),
