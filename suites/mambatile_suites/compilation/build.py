@@ -60,7 +60,7 @@ def compile_all(source: Source, archs: list[int], export: Path | None, timeout: 
 
     with Pool(min(usable_cores(), MOST_WORKERS)) as pool, Progress("Compiling") as progress:
         groups = _plan(pool, source, archs)
-        outcomes = {}
+        outcomes: dict[Row, Outcome] = {}
         for done, (rows, outcome) in enumerate(pool.map(build, groups), 1):
             assert not isinstance(outcome, WorkerError)
             outcomes |= dict.fromkeys(rows, outcome)
@@ -82,7 +82,8 @@ def _plan(pool: Pool, source: Source, archs: list[int]) -> list[list[Row]]:
         if not found:
             raise CannotJudgeError(f"The launchers launch no kernel for sm_{arch}, so there is nothing to compile.")
         groups += found
-    return groups
+    # Targets whose products live in registers take longest, and must not leave one worker alone at the end.
+    return sorted(groups, key=lambda rows: (rows[0].arch not in (80, 120), rows[0]))
 
 
 def _keep(folder: Path, kernel: str, files: dict[str, bytes]) -> None:

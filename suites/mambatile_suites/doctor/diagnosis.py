@@ -3,7 +3,7 @@
 import os
 import sys
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from importlib import metadata
 from typing import Literal
 
@@ -19,7 +19,6 @@ from mambatile_suites.stacks.current import current_stack, public
 
 PROBE_SECONDS = 180  # a first import of torch from a network drive takes minutes
 ARCH_WITHOUT_GPU = 90  # of the compile check's targets, it needs the newest tileiras
-CPU: tuple[str, str, int | None] = ("cpu", "no GPU", None)
 
 
 @dataclass(frozen=True)
@@ -70,8 +69,9 @@ def diagnose() -> Diagnosis:
         if not cards:
             findings.append(_kernel(worker, ARCH_WITHOUT_GPU, None, [torch, cutile, *compilers.values()]))
         devices = []
-        for device, name, arch in [(key, card.name, card.arch) for key, card in cards.items()] or [CPU]:
+        for device in cards or ["cpu"]:
             backend, why, faults = _backend(worker, device, torch)
+            name, arch = astuple(cards[device]) if cards else ("no GPU", None)
             devices.append(Verdict(device, name, arch, backend, why))
             findings += faults
     findings += map(_peer, PEERS.values())
