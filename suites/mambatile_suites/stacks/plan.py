@@ -48,10 +48,11 @@ def make_plan(request: Request, flavour: Flavour, root: Path) -> Plan:
         peers = {peer: peer for peer in peers}
         steps = [Step("the newest versions", needs, ["--upgrade", "--upgrade-strategy=eager"])]
     elif name in lock_names():
-        pins = read_lock(lock_path(name, "cpu" if own_torch else flavour))
+        lock = lock_path(name, "cpu" if own_torch else flavour)
+        pins = read_lock(lock)
         # Where pip finds no CPU build of torch it takes the CUDA build, which does not import without its
         # libraries. So pip follows dependencies, and the GPU lock holds those to exact versions too.
-        title = f"the {flavour.upper()} lock (torch's CUDA build, where pip takes it, is about 3 GB)"
+        title = f"{lock.name} (torch's CUDA build, where pip takes it, is about 3 GB)"
         steps = [Step(title, lines(pins, left_out), constraints=limits(read_lock(lock_path(name, "gpu")), left_out))]
     elif Path(name).is_file():
         name, pins = f"file-{digest(str(Path(name).resolve()))}", read_lock(Path(name))
