@@ -100,6 +100,14 @@ def test_a_linked_compiler_takes_the_parts_beside_its_target(pip, tmp_path):
     assert obstacle(90) is None
 
 
+def test_a_wrapper_script_around_the_real_compiler_raises_no_alarm(request, tmp_path):
+    real = find_tileiras().path
+    request.getfixturevalue("pip")
+    toolkit(tmp_path / "second", "13.0.88").unlink()
+    wrapper = script(tmp_path / "first/bin/tileiras", f'exec "{real}" "$@"')
+    assert (find_tileiras().path, obstacle(90)) == (wrapper, None)
+
+
 @pytest.mark.parametrize("variable", ["CUDA_HOME", "CUDA_PATH", "CUDA_ROOT"])
 def test_a_variable_that_names_an_older_toolkit_is_blamed(pip, tmp_path, monkeypatch, variable):
     toolkit(tmp_path / "first")

@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
@@ -22,6 +23,11 @@ LIBNVVM = ("nvvm/lib64/libnvvm.so", "lib/libnvvm.so.4")
 BANNER = re.compile(r"Cuda compilation tools, release [\d.]+, V(\d+\.\d+\.\d+)")
 UNKNOWN = "unknown"
 ANSWER_SECONDS = 60
+# Tile IR 13.1 bytecode with no function in it. Even that takes libnvvm and ptxas to compile.
+EMPTY_PROGRAM = bytes.fromhex(
+    "7f54696c654952000d010000820108cb00840808cbcbcbcb00cbcbcbcbcbcbcb831108cbcbcbcbcb00cbcbcb00cbcbcb01cbcbcb"
+    "0000000000850e0402cbcbcb00000000010000000003810404cbcbcb00cbcbcb00"
+)
 
 
 @dataclass(frozen=True)
@@ -42,7 +48,7 @@ class Tileiras:
     archs: tuple[int, ...]  # what it compiles for; empty if it does not say
     toolkit: Path  # where it looks for its parts
     toolkit_variables: tuple[str, ...]  # those that reach it; the first has set `toolkit`
-    parts: tuple[Part, ...]
+    parts: tuple[Part, ...]  # empty if it works with parts that we cannot find, as a wrapper script does
 
 
 @cache
@@ -102,9 +108,11 @@ def _describe(path: Path, origin: str) -> Tileiras:
     passed = TOOLKIT_VARIABLES if origin in ("PATH", *HOME_VARIABLES) else TOOLKIT_VARIABLES[:1]
     variables = tuple(variable for variable in passed if variable in os.environ)
     toolkit = Path(os.environ[variables[0]]) if variables else path.resolve().parent.parent
-    parts = (_ptxas(toolkit), _libnvvm(toolkit))
     banner = _answer(path, "--version")
     version = _version(banner)
+    parts: tuple[Part, ...] = (_ptxas(toolkit), _libnvvm(toolkit))
+    if version != UNKNOWN and not all(part.path for part in parts) and _compiles(path, passed):
+        parts = ()
     own = " ".join([version, *re.findall(r"^Build (\S+)", banner, re.MULTILINE)])
     build = ", ".join([own, *(f"{part.name} {part.version}" for part in parts)])
     listed = _answer(path, "--help") if version != UNKNOWN else ""
@@ -130,6 +138,18 @@ def _libnvvm(toolkit: Path) -> Part:
         except (OSError, ValueError):  # absent, or empty
             continue
     return Part("libnvvm", None, UNKNOWN)
+
+
+def _compiles(tileiras: Path, passed: tuple[str, ...]) -> bool:
+    env = {name: value for name, value in os.environ.items() if name in passed or name not in TOOLKIT_VARIABLES}
+    with tempfile.TemporaryDirectory() as folder:
+        source = Path(folder, "empty.tileirbc")
+        source.write_bytes(EMPTY_PROGRAM)
+        command = [str(tileiras), str(source), "-o", str(source.with_suffix(".cubin")), "--gpu-name", "sm_120"]
+        try:
+            return subprocess.run(command, env=env, capture_output=True, timeout=ANSWER_SECONDS).returncode == 0
+        except (OSError, subprocess.TimeoutExpired):
+            return False
 
 
 def _answer(program: Path, option: str) -> str:

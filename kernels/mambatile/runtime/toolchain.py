@@ -143,7 +143,7 @@ def _mismatch(tileiras: Tileiras) -> str:
     """Only what is certain: a part whose version cannot be read gets the benefit of the doubt."""
     faults = []
     for part in tileiras.parts:
-        if part.path is None and sys.platform == "linux":  # where tileiras looks is known for Linux alone
+        if part.path is None:
             faults.append(f"finds no {part.name} under {tileiras.toolkit}")
         elif part.version != UNKNOWN and release(part.version) != release(tileiras.version):
             faults.append(f"loads {part.name} {part.version} ({part.path})")
