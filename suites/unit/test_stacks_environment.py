@@ -61,7 +61,7 @@ def test_a_failed_install_cannot_be_judged_and_is_not_taken_for_a_finished_one(t
 
 def test_a_stack_is_installed_again_only_when_its_lock_changes_or_its_receipt_is_damaged(tmp_path, step, installs):
     first, second = (Plan("stack", [step(line)], floating=False) for line in ("toy==1", "toy==2"))
-    for plan in (first, first, second, second):
+    for plan in (first, replace(first, steps=[replace(step("toy==1"), title="renamed")]), second, second):
         stack_python(plan, tmp_path)
     assert installs == ["toy==1", "toy==2"]
     (tmp_path / "stack" / RECEIPT).write_text("[", encoding="utf-8")

@@ -7,7 +7,6 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -67,7 +66,8 @@ def staleness(plan: Plan, folder: Path, python: Path) -> str | None:
 
 
 def fingerprint(plan: Plan) -> str:
-    return digest(sys.version, sys.base_prefix, json.dumps(asdict(plan)))
+    calls = [(step.requirements, step.options, step.constraints, step.variables) for step in plan.steps]
+    return digest(sys.version, sys.base_prefix, json.dumps(calls))
 
 
 def installed(folder: Path) -> set[str]:

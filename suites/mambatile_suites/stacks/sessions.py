@@ -33,7 +33,7 @@ def run_mambatile(session: nox.Session, command: str) -> None:
                 f"{python} cannot import mambatile's commands. Give it what they need: pip install -e ."
             )
         # The driver's word is not enough: the command also checks that torch can use the GPU.
-        flags = ["--require-gpu"] if request.require_gpu and command == "run" else []
+        flags = ["--require-gpu"] if request.require_gpu and command in ("run", "check", "bench") else []
         finish(python, [["python", "-m", "mambatile_suites", command, *flags, *request.rest]], request)
 
 
