@@ -62,9 +62,9 @@ def mamba_chunk_scan_combined(
     if choose_backend(x.device, _beyond_the_kernels(problem)) == "torch" or 0 in (x.numel(), B.numel()):
         result = chunked.forward(problem)
     else:
-        from mambatile.ssd import policy, three_kernel  # cuTile has no wheel for some platforms
+        from mambatile.ssd import space, three_kernel  # cuTile has no wheel for some platforms
 
-        result = three_kernel.forward(problem, policy.configuration_for(problem))
+        result = three_kernel.forward(problem, space.config_for(problem))
 
     states = [result.final_states] * bool(return_final_states) + [result.varlen_states] * bool(return_varlen_states)
     return (result.out, *states) if states else result.out

@@ -43,8 +43,6 @@ def fwd_pass_state(
         state = ct.load(initial, (batch, head, p, n), (1, 1, P, N), padding_mode=ZERO)
         state = state.reshape((P, N)).astype(ct.float32)
     state = state.transpose() if SWAP else state
-    nshare = per_token(weight, batch, head, 0, L)
-    nlast = ct.load(log_decay, (batch, head, L - 1), (1, 1, 1)).reshape((1, 1))
 
     for chunk in range(chunks):
         kept = state.astype(states.dtype)
@@ -56,19 +54,21 @@ def fwd_pass_state(
 
         xs = rows(x, (batch, chunk, head, p), L, P, LATENCY)
         bs = rows(B, (batch, chunk, group, n), L, N, LATENCY)
+        share = ct.load(weight, (batch, head, chunk), (1, 1, L), latency=hint(LATENCY)).reshape((L,))
         if VARIANT & 2:
-            share, last = nshare, nlast
-            ahead = min(chunk + 1, chunks - 1)
-            nshare = per_token(weight, batch, head, ahead, L)
-            nlast = ct.load(log_decay, (batch, head, ahead * L + L - 1), (1, 1, 1)).reshape((1, 1))
+            tail = ct.load(log_decay, (batch, head, chunk * (L // 32) + L // 32 - 1), (1, 1, 32), latency=hint(LATENCY))
+            last = ct.extract(tail.reshape((1, 32)), (0, 31), (1, 1))
         else:
-            share = ct.load(weight, (batch, head, chunk), (1, 1, L), latency=hint(LATENCY)).reshape((L,))
             last = ct.load(log_decay, (batch, head, chunk * L + L - 1), (1, 1, 1), latency=hint(LATENCY)).reshape((1, 1))
         left, right = (bs, xs) if SWAP else (xs, bs)
         if VARIANT & 1:
-            state = ct.mma(operand(left.transpose(), x), operand(right * share[:, None], x), state * exp2(last))
+            a, b = operand(left.transpose(), x), operand(right * share[:, None], x)
         else:
-            state = ct.mma(operand(left.transpose() * share[None, :], x), operand(right, x), state * exp2(last))
+            a, b = operand(left.transpose() * share[None, :], x), operand(right, x)
+        if VARIANT & 8:
+            state = state * exp2(last) + ct.mma(a, b, ct.zeros(state.shape, ct.float32))
+        else:
+            state = ct.mma(a, b, state * exp2(last))
 
     ct.store(final, (batch, head, p, n), (state.transpose() if SWAP else state).reshape((1, 1, P, N)))
 

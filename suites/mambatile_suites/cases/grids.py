@@ -38,3 +38,7 @@ def select(grid: str, names: Iterable[str] = ()) -> list[Case]:
         raise CannotJudgeError(f"There is no grid {grid!r}. Choose one of {', '.join(GRIDS)}.")
     cases = {Case.parse(name) for name in list(names) or GRIDS[grid]}
     return sorted(cases, key=lambda case: (case.heads, case.dstate, case.family, case.length))
+
+
+def default_grid(on_gpu: bool) -> str:
+    return "quick" if on_gpu else "smoke"

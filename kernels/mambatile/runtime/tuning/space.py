@@ -1,0 +1,49 @@
+"""What the tuner needs to know of an implementation."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+
+from mambatile.runtime.launch import Gpu
+
+Parameters = dict[str, Any]  # of one kernel; plain JSON values
+Configuration = dict[str, Parameters]  # by kernel
+Family = dict[str, list[Parameters]]  # by kernel: candidates, each of which works with any of the other kernels'
+
+
+class Space(Protocol):
+    """A picklable, hashable description of one implementation's candidates. A shape has a `length`."""
+
+    @property
+    def name(self) -> str: ...
+
+    def kind(self, shape: Any) -> str:
+        """A file name for all of the shape that matters to this implementation, but for its length."""
+
+    def families(self, shape: Any, gpu: Gpu) -> list[Family]:
+        """The same for every shape of a kind. Raises NotImplementedError for a shape that is not supported."""
+
+    def policy(self, shape: Any, gpu: Gpu) -> Configuration | None:
+        """What runs with no record, and what a winner has to beat."""
+
+    def sources(self) -> list[Path]:
+        """The files whose change makes a record stale."""
+
+    def compilers(self) -> dict[str, str]:
+        """The builds whose change makes a record stale."""
+
+    def configured(self, configuration: Configuration) -> AbstractContextManager[Callable[..., Any]]:
+        """Yields the operator's function, running in this configuration."""
+
+    def probe(self, shape: Any) -> Any:
+        """A small shape that compiles to the same kernels."""
+
+    def inputs(self, shape: Any, device: torch.device) -> dict[str, Any]:
+        """Keyword arguments on which a fault would show."""
+
+    def expected(self, inputs: dict[str, Any]) -> Any: ...
+
+    def fault(self, actual: Any, expected: Any) -> str | None: ...

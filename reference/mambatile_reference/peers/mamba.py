@@ -1,0 +1,151 @@
+"""mamba_ssm's Triton kernels, and every use of its and Triton's private parts."""
+
+import importlib
+import importlib.util
+import inspect
+import math
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+from unittest import mock
+
+import torch
+
+from mambatile.runtime.launch import Gpu
+from mambatile.runtime.tuning.space import Configuration, Family, Parameters
+from mambatile.ssd.exam import ScanExam
+from mambatile.ssd.problem import Shape
+
+# The forward pass's autotuned kernels, and the modules that hold them.
+KERNELS = {
+    "_chunk_cumsum_fwd_kernel": "ssd_chunk_state",
+    "_chunk_state_fwd_kernel": "ssd_chunk_state",
+    "_state_passing_fwd_kernel": "ssd_state_passing",
+    "_bmm_chunk_fwd_kernel": "ssd_bmm",
+    "_chunk_scan_fwd_kernel": "ssd_chunk_scan",
+}
+
+
+def is_interpreted() -> bool:
+    """Triton fixes this for the whole process when the kernels are imported."""
+    return not torch.cuda.is_available()
+
+
+def forward(x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """`mamba_chunk_scan_combined` itself on a GPU; without one, the same under Triton's interpreter."""
+    function = _module("ssd_combined").mamba_chunk_scan_combined
+    if not is_interpreted():
+        return function(x, *args, **kwargs)
+
+    def widened(value: Any) -> Any:  # the interpreter computes garbage in bfloat16
+        return value.float() if isinstance(value, torch.Tensor) and value.dtype == torch.bfloat16 else value
+
+    with mock.patch("torch.cuda.device", lambda index: nullcontext()), _without_numpy_warnings():
+        result = function(widened(x), *map(widened, args), **{name: widened(value) for name, value in kwargs.items()})
+    return (result[0].to(x.dtype), *result[1:]) if isinstance(result, tuple) else result.to(x.dtype)
+
+
+@dataclass(frozen=True)
+class MambaSpace(ScanExam):
+    """The candidates of its own autotuner. Our tuner compiles them in parallel, and its winners can be replayed."""
+
+    name = "mamba_ssm"
+
+    def kind(self, shape: Shape) -> str:
+        return f"{super().kind(shape)}-c{shape.chunk_size}"
+
+    def families(self, shape: Shape, gpu: Gpu) -> list[Family]:
+        return [_candidates()]
+
+    def policy(self, shape: Shape, gpu: Gpu) -> None:
+        return None
+
+    def sources(self) -> list[Path]:
+        return [Path(inspect.getfile(_module(name))) for name in dict.fromkeys(KERNELS.values())]
+
+    def compilers(self) -> dict[str, str]:
+        return {"triton": metadata.version("triton")}
+
+    @contextmanager
+    def configured(self, configuration: Configuration) -> Iterator[Callable[..., Any]]:
+        import triton
+
+        _candidates()  # read them before they are replaced
+        tuners = _autotuners()
+        before = {name: tuner.configs for name, tuner in tuners.items()}
+        try:
+            for name, tuner in tuners.items():  # an autotuner with one candidate neither searches nor looks one up
+                tiles = dict(configuration[name])
+                tuner.configs = [triton.Config(tiles, tiles.pop("num_warps"), tiles.pop("num_stages"))]
+            yield forward
+        finally:
+            for name, tuner in tuners.items():
+                tuner.configs = before[name]
+
+
+def untuned_configuration() -> Configuration:
+    """For checking numbers, where a search for each shape would take minutes: small tiles, which always fit.
+
+    Triton's interpreter pays by the block, so it gets middling ones.
+    """
+    return {name: each[len(each) // 2 if is_interpreted() else 0] for name, each in _candidates().items()}
+
+
+def last_configuration() -> Configuration:
+    """What the autotuners chose for the latest call."""
+    return {name: _parameters(tuner.best_config) for name, tuner in _autotuners().items()}
+
+
+@cache
+def _candidates() -> Family:
+    def size(parameters: Parameters) -> int:
+        return math.prod(value for name, value in parameters.items() if name != "num_warps")
+
+    return {name: sorted(map(_parameters, tuner.configs), key=size) for name, tuner in _autotuners().items()}
+
+
+def _parameters(config: Any) -> Parameters:
+    return {**config.kwargs, "num_warps": config.num_warps, "num_stages": config.num_stages}
+
+
+def _autotuners() -> dict[str, Any]:
+    return {name: getattr(_module(module), name) for name, module in KERNELS.items()}
+
+
+def _without_numpy_warnings() -> AbstractContextManager[object]:
+    import numpy as np
+
+    return np.errstate(all="ignore")
+
+
+@cache
+def _module(name: str) -> ModuleType:
+    _import_kernels()
+    return sys.modules[f"mamba_ssm.ops.triton.{name}"]
+
+
+@cache
+def _import_kernels() -> None:
+    if is_interpreted():
+        os.environ["TRITON_INTERPRET"] = "1"
+    # The package's own __init__ imports a CUDA extension that the Triton kernels do not need.
+    bare = "mamba_ssm" not in sys.modules
+    if bare:
+        spec = importlib.util.find_spec("mamba_ssm")
+        if spec is None:
+            raise ModuleNotFoundError("No module named 'mamba_ssm'", name="mamba_ssm")
+        sys.modules["mamba_ssm"] = importlib.util.module_from_spec(spec)
+    try:
+        # Its deterministic mode would cut each autotuner down to one slow candidate.
+        with mock.patch("mamba_ssm.utils.determinism._deterministic_override", False):
+            importlib.import_module("mamba_ssm.ops.triton.ssd_combined")
+    finally:
+        if bare:
+            del sys.modules["mamba_ssm"]

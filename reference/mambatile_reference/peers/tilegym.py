@@ -1,0 +1,146 @@
+"""NVIDIA's published cuTile kernels behind mamba_ssm's signature, and every use of TileGym's private parts."""
+
+import importlib
+import inspect
+import math
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from types import ModuleType, SimpleNamespace
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+from mambatile.runtime import toolchain
+from mambatile.runtime.launch import Gpu
+from mambatile.runtime.tuning.space import Configuration, Family, Parameters
+from mambatile.ssd.exam import ScanExam
+from mambatile.ssd.problem import Shape
+
+# Its chunk is a tile size. Past the published 128, the chunk-by-chunk scores no longer fit in registers, so a
+# model's chunk_size of 256 would only slow it down. Like ours, it gets to take chunk_size as a hint.
+LARGEST_CHUNK = 128
+SWAPPED_CHUNK = 64  # at which it runs another output kernel
+HINTS = ("occupancy", "num_ctas")
+
+
+def forward(
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    chunk_size: int,
+    D: Tensor | None = None,
+    z: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    initial_states: Tensor | None = None,
+    seq_idx: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    dt_softplus: bool = False,
+    dt_limit: tuple[float, float] = (0.0, math.inf),
+    return_final_states: bool = False,
+    return_varlen_states: bool = False,
+) -> Any:
+    if z is not None or dt_bias is not None or dt_softplus or tuple(dt_limit) != (0.0, math.inf):
+        raise NotImplementedError("TileGym has no z, dt_bias, dt_softplus or dt_limit.")
+    if seq_idx is not None or return_varlen_states or (D is not None and D.ndim > 1):
+        raise NotImplementedError("TileGym takes no packed sequences, and no D per channel.")
+    if not x.is_cuda:
+        raise NotImplementedError("TileGym needs a GPU.")
+    batch, length, heads, headdim = x.shape
+    _require(length, heads, headdim, B.shape[3], chunk_size)
+    if D is None:
+        D = x.new_zeros(heads, dtype=torch.float32)
+    state = x.new_zeros(batch, heads, headdim, B.shape[3]) if initial_states is None else initial_states
+    result = _kernels().mamba2_chunk_forward(x, A, B, C, D, dt, state.float(), min(chunk_size, LARGEST_CHUNK))
+    return result if return_final_states else result[0]
+
+
+@dataclass(frozen=True)
+class TileGymSpace(ScanExam):
+    """Its own search space, whole, read from its own generators."""
+
+    name = "tilegym"
+
+    def kind(self, shape: Shape) -> str:
+        return f"{super().kind(shape)}-c{min(shape.chunk_size, LARGEST_CHUNK)}"
+
+    def probe(self, shape: Shape) -> Shape:
+        return super().probe(shape._replace(chunk_size=min(shape.chunk_size, LARGEST_CHUNK)))
+
+    def families(self, shape: Shape, gpu: Gpu) -> list[Family]:
+        if shape.gated:
+            raise NotImplementedError("TileGym has no z.")
+        _require(shape.length, shape.heads, shape.headdim, shape.dstate, shape.chunk_size)
+        return [_candidates(shape.heads, shape.headdim, shape.dstate, min(shape.chunk_size, LARGEST_CHUNK))]
+
+    def policy(self, shape: Shape, gpu: Gpu) -> None:
+        return None
+
+    def sources(self) -> list[Path]:
+        return [Path(inspect.getfile(_kernels()))]
+
+    @contextmanager
+    def configured(self, configuration: Configuration) -> Iterator[Callable[..., Any]]:
+        caches = {
+            f"_{kernel.removesuffix('_swap')}_tune_cache": _Tuned(kernel, parameters)
+            for kernel, parameters in configuration.items()
+        }
+        with mock.patch.multiple(_kernels(), **caches):  # type: ignore[call-overload]
+            yield forward
+
+
+def untuned() -> AbstractContextManager[object]:
+    """For checking numbers: it runs its first candidate, instead of searching for minutes."""
+    return mock.patch.object(_kernels(), "is_autotune_disabled", lambda: True)
+
+
+class _Tuned:
+    """Stands in for a launcher's cache of winners, and has the same one for every shape."""
+
+    def __init__(self, kernel: str, parameters: Parameters) -> None:
+        hints = tuple((name, parameters[name]) for name in HINTS if name in parameters)
+        self._winner = (SimpleNamespace(**parameters), _with_hints(kernel, hints))
+
+    def __contains__(self, key: object) -> bool:
+        return True
+
+    def __getitem__(self, key: object) -> tuple[SimpleNamespace, Any]:
+        return self._winner
+
+
+@cache  # each result of replace_hints() compiles anew
+def _with_hints(kernel: str, hints: tuple[tuple[str, int], ...]) -> Any:
+    return getattr(_kernels(), f"{kernel}_kernel").replace_hints(**dict(hints))
+
+
+def _require(length: int, heads: int, headdim: int, dstate: int, chunk_size: int) -> None:
+    chunk = min(chunk_size, LARGEST_CHUNK)
+    if length % chunk:
+        raise NotImplementedError(f"TileGym needs a length that its chunk of {chunk} divides.")
+    tiles = (chunk, min(headdim, 64))
+    if any(size & (size - 1) for size in tiles) or not all(_candidates(heads, headdim, dstate, chunk).values()):
+        raise NotImplementedError(f"TileGym has no tiles for {heads} heads, headdim {headdim} and dstate {dstate}.")
+
+
+@cache
+def _candidates(heads: int, headdim: int, dstate: int, chunk: int) -> Family:
+    module = _kernels()
+    out = "compute_out_swap" if chunk == SWAPPED_CHUNK else "compute_out"
+    generators = {
+        "chunk_cumsum": module._chunk_cumsum_autotune_configs(heads),
+        "fwd_pass_state": module._fwd_pass_state_autotune_configs(dstate, headdim, chunk),
+        out: getattr(module, f"_{out}_configs")(headdim, dstate),
+    }
+    return {kernel: [vars(config) for config in configs] for kernel, configs in generators.items()}
+
+
+@cache
+def _kernels() -> ModuleType:
+    toolchain.apply_choice()  # so that it compiles with the same tileiras as our kernels
+    return importlib.import_module("tilegym.ops.cutile.mamba2")

@@ -1,0 +1,65 @@
+"""Which configuration each implementation is timed in. Nothing is searched for here."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from mambatile.runtime.launch import Gpu
+from mambatile.runtime.tuning import choice, records
+from mambatile.runtime.tuning.space import Configuration, Space
+from mambatile_reference.peers import MAMBA_SSM
+from mambatile_suites.benchmarks.job import Entry
+from mambatile_suites.cases.case import Case
+from mambatile_suites.cases.inputs import shape_of
+from mambatile_suites.gate.model import Run
+from mambatile_suites.implementations import UnavailableError
+
+POLICY = "built-in policy"
+OWN_AUTOTUNER = "its own autotuner"
+RECORD = "tuning record"
+
+
+@dataclass(frozen=True)
+class Sources:
+    gpu: Gpu
+    baseline: Run | None
+    stored: list[Path]  # folders of tuning records beside the baselines
+    tuned: bool  # the user's own records come first
+
+    def entry(self, impl: str, space: Space, case: Case) -> Entry:
+        """Raises NotImplementedError for a case that is not supported, and UnavailableError for an untuned peer."""
+        shape = shape_of(case)
+        space.families(shape, self.gpu)
+        replayed = self._replayed(impl, case)
+        if policy := space.policy(shape, self.gpu):
+            record = choice.recorded(space, shape, self.gpu, records.cache_folder()) if self.tuned else None
+            if record and record.configuration != policy:
+                return Entry(impl, case, record.configuration, _describe(record, case))
+            # The policy is code under test: replaying its old choice would hide a commit that makes it worse.
+            if replayed and replayed[1] != POLICY and not record and _same_fields(replayed[0], policy):
+                return Entry(impl, case, *replayed)
+            return Entry(impl, case, policy, POLICY)
+
+        own = records.nearest([records.cache_folder()], space, shape, self.gpu)
+        if replayed and not (self.tuned and own):
+            return Entry(impl, case, *replayed)
+        # A peer has no policy, and an untuned one would flatter us, so here the user's records are the last resort.
+        if record := own if self.tuned and own else records.nearest(self.stored, space, shape, self.gpu) or own:
+            return Entry(impl, case, record.configuration, _describe(record, case))
+        if impl == MAMBA_SSM.name:
+            return Entry(impl, case, None, OWN_AUTOTUNER)
+        raise UnavailableError(f"not tuned for this GPU and shape. Run: mambatile tune --impl {impl} --grid GRID")
+
+    def _replayed(self, impl: str, case: Case) -> tuple[Configuration, str] | None:
+        for each in self.baseline.measurements if self.baseline else []:
+            if (each.impl, each.case) == (impl, case.name) and each.details.configuration:
+                return each.details.configuration, each.details.configuration_source or RECORD
+        return None
+
+
+def _describe(record: records.Record, case: Case) -> str:
+    return RECORD if record.length == case.length else f"nearest {RECORD} (length {record.length})"
+
+
+def _same_fields(stored: Configuration, policy: Configuration) -> bool:
+    """A configuration from before the kernels' parameters changed cannot be replayed."""
+    return stored.keys() == policy.keys() and all(stored[kernel].keys() == policy[kernel].keys() for kernel in policy)

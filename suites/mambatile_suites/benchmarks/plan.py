@@ -1,0 +1,83 @@
+"""From what the user asked for to a job, and to the baseline that answers for it."""
+
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from mambatile.runtime.launch import gpu_of
+from mambatile_reference.peers import PEERS
+from mambatile_suites.benchmarks import nvml
+from mambatile_suites.benchmarks.configurations import Sources
+from mambatile_suites.benchmarks.job import Entry, Job
+from mambatile_suites.benchmarks.measure import skip_for
+from mambatile_suites.cases.case import Case
+from mambatile_suites.cases.grids import default_grid, select
+from mambatile_suites.gate.baselines import find_baseline, gpu_folder, search_path
+from mambatile_suites.gate.model import Commit, Header, Run, Skip, Stack
+from mambatile_suites.gate.runfile import read_run
+from mambatile_suites.gate.verdict import restrict
+from mambatile_suites.implementations import OURS, UnavailableError, resolve_for_timing
+
+
+@dataclass(frozen=True)
+class Request:
+    impls: list[str]  # none: ours, gated, beside every peer
+    grid: str | None
+    cases: list[str]
+    baselines: Path | None
+    baseline: Path | None
+    tuned: bool
+    out: Path
+
+
+def plan(request: Request, device: torch.device, stack: Stack) -> tuple[Job, Run | None]:
+    on_gpu = device.type == "cuda"
+    grid = request.grid or default_grid(on_gpu)
+    cases, card = select(grid, request.cases), nvml.describe(device)
+    gated = list(dict.fromkeys(request.impls)) or [OURS]
+    impls = gated if request.impls or not on_gpu else [*gated, *PEERS]
+    planned = [(impl, case.name) for case in cases for impl in impls]
+
+    path = request.baseline or find_baseline(request.baselines, card.name, stack.name, grid)
+    base = read_run(path) if path else None
+    if base and (request.impls or request.cases):
+        base = restrict(base, planned)
+        base = base if base.measurements or request.baseline else None
+    # A record names the stack that it is valid for, so those beside any stack's baselines are worth a look.
+    pattern = f"{gpu_folder(card.name)}/*/tuning"
+    stored = [folder for root in search_path(request.baselines) for folder in sorted(root.glob(pattern))]
+    replayable = base if base and base.header.device.name == card.name else None
+    sources = Sources(gpu_of(device), replayable, stored, request.tuned) if on_gpu else None
+
+    outcomes = [_entry(impl, case, device, sources, impl in gated) for case in cases for impl in impls]
+    skipped = [each for each in outcomes if isinstance(each, Skip)]
+    header = Header(grid, planned, gated, card, stack, _commit(), skipped=skipped)
+    return Job([each for each in outcomes if isinstance(each, Entry)], header, request.out), base
+
+
+def _entry(impl: str, case: Case, device: torch.device, sources: Sources | None, gated: bool) -> Entry | Skip:
+    try:
+        space = resolve_for_timing(impl, device).space
+        return sources.entry(impl, space, case) if sources and space else Entry(impl, case)
+    except UnavailableError as error:
+        if gated:
+            raise UnavailableError(f"{impl} cannot be timed: {error}") from None
+        return Skip(impl, case.name, "unavailable", str(error))
+    except Exception as error:
+        if gated and not isinstance(error, NotImplementedError):
+            raise
+        return skip_for(Entry(impl, case), error)  # a peer that is broken on this stack is reported, and no more
+
+
+def _commit() -> Commit:
+    """Of the working folder: in a user's project it is their kernel that changes."""
+
+    def git(*arguments: str) -> str:
+        return subprocess.run(["git", *arguments], capture_output=True, text=True, check=True).stdout.strip()
+
+    try:
+        return Commit(git("rev-parse", "HEAD"), bool(git("status", "--porcelain", "--untracked-files=no")))
+    except (OSError, subprocess.CalledProcessError):
+        return Commit(None)

@@ -1,0 +1,34 @@
+"""Options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+Impls = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--impl",
+        metavar="NAME",
+        help="mambatile, mambatile-three-kernel, mambatile-torch, mamba_ssm, tilegym or module:function. Repeatable.",
+    ),
+]
+Cases = Annotated[list[str] | None, typer.Option("--case", metavar="NAME", help="Only this case. Repeatable.")]
+Grid = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="quick, published, models or smoke.", show_default="quick; smoke with no GPU"),
+]
+Baselines = Annotated[
+    Path | None,
+    typer.Option(metavar="DIR", help="Look for baselines only here.", show_default="./baselines, then the shipped ones"),
+]
+Baseline = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="The baseline.", show_default="the stored one for this GPU, stack and grid"),
+]
+Tuned = Annotated[bool, typer.Option("--tuned", help="Run what `mambatile tune` found, not the stored configurations.")]
+RequireGpu = Annotated[bool, typer.Option("--require-gpu", help="Exit 2 where there is no usable GPU.")]
+Examples = Annotated[int, typer.Option(min=0, metavar="N", help="How many shapes to draw, besides the fixed cases.")]
+Seed = Annotated[int, typer.Option(min=0, metavar="N", help="Another seed draws other cases.")]
+EXAMPLES = 60
+CASE_SECONDS = 180.0

@@ -1,0 +1,148 @@
+"""What a call should return, from the float64 scan, and how far a result is from it."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad, silu
+
+from mambatile_reference import scan
+from mambatile_suites.cases.inputs import Inputs
+from mambatile_suites.equivalence.bounds import Expected, assess, precision_of
+
+OUT, STATE = "The output", "The final state"
+LEAST_CHUNK = 256  # implementations may take chunk_size as a hint, so G is summed over no fewer tokens
+WHOLE_SCAN = 4096  # tokens; a longer case is scanned in three windows
+WHOLE_SCAN_WORK = 2**31  # likewise one with more tokens times state elements
+WINDOW = 192  # so that each holds a chunk's edge
+BLOCK = 2**24  # elements that are widened to float64 at once
+
+
+class Outcome(NamedTuple):
+    fault: str | None
+    element_share: float = 0.0
+    tensor_share: float = 0.0
+    error: float = math.nan  # relative L2, of the output
+
+
+@dataclass(frozen=True)
+class Expectation:
+    x: Tensor
+    state_shape: tuple[int, ...] | None  # None if the final state is not returned
+    parts: list[Expected]
+
+    def judge(self, result: Any, tf32: bool, other: Any = None, widen: float = 1) -> Outcome:
+        """Hold a call's result to the scan's, or to `other`, a result that has passed."""
+        if fault := self._wrong_form(result):
+            return Outcome(fault)
+        tensors, precision = _by_name(result), precision_of(self.x.dtype, tf32)
+        assessments, errors = [], []
+        for part in self.parts:
+            actual = _covered(tensors[part.name], part)
+            target = part.exact if other is None else _covered(_by_name(other)[part.name], part)
+            assessments.append(assess(actual, target, part, precision, widen))
+            if part.name == OUT:
+                errors.append(((actual - part.exact).square().sum().item(), part.exact.square().sum().item()))
+        faults = [assessment.fault for assessment in assessments if assessment.fault]
+        if not faults and len(errors) > 1 and not (finite := tensors[OUT].isfinite()).all():
+            faults.append(f"{OUT} is not finite at (batch, token, head, channel) {(~finite).nonzero()[0].tolist()}.")
+        lost, size = map(math.fsum, zip(*errors, strict=True))
+        return Outcome(
+            "\n".join(faults) or None,
+            max(assessment.element_share for assessment in assessments),
+            max(assessment.tensor_share for assessment in assessments),
+            math.sqrt(lost / size if size else lost),
+        )
+
+    def _wrong_form(self, result: Any) -> str | None:
+        if self.state_shape and not (isinstance(result, tuple | list) and len(result) == 2):
+            return f"It returned {type(result).__name__}, not the pair (output, final state)."
+        forms = {OUT: (tuple(self.x.shape), self.x.dtype), STATE: (self.state_shape, torch.float32)}
+        for name, tensor in (_by_name(result) if self.state_shape else {OUT: result}).items():
+            if not isinstance(tensor, Tensor):
+                return f"{name} is {type(tensor).__name__}, not a tensor."
+            actual, wanted = (tuple(tensor.shape), tensor.dtype, tensor.device), (*forms[name], self.x.device)
+            if actual != wanted:
+                return "{} is {} of {} on {}, not {} of {} on {}.".format(name, *actual, *wanted)
+        return None
+
+
+def expect(inputs: Inputs) -> Expectation:
+    x, B = inputs["x"], inputs["B"]
+    batch, length, heads, headdim = x.shape
+    shape = (batch, heads, headdim, B.shape[3])
+    limit = inputs.get("dt_limit", (0.0, math.inf))
+    d = scan.steps(inputs["dt"], inputs.get("dt_bias"), inputs.get("dt_softplus", False), limit)
+    log_decay = scan.log_decays(d, inputs["A"], inputs.get("seq_idx"))
+    chunk = max(LEAST_CHUNK, inputs["chunk_size"])
+    sums = pad((inputs["A"].double() * d).abs().cumsum(1), (0, 0, chunk, 0))
+    decay_sum = (sums[:, chunk:] - sums[:, :-chunk]).amax(1)[:, None, :, None]
+
+    def terms(tokens: slice, third: str) -> tuple[Tensor, ...]:
+        rates = log_decay[:, tokens]
+        return torch.cat([rates, rates, 2 * rates]), *(_three(t[:, tokens]) for t in (d, x, inputs[third]))
+
+    initial = inputs.get("initial_states")
+    state, position, parts = _three(x.new_zeros(shape) if initial is None else initial), 0, []
+    for tokens in _windows(length, math.prod(shape)):
+        stride = max(1, BLOCK // max(x[:, 0].numel(), B[:, 0].numel()))
+        for start in range(position, tokens.start, stride):
+            state = _jump(*terms(slice(start, min(start + stride, tokens.start)), "B"), state)
+        y, state = scan.recurrence(*terms(tokens, "B"), _three(inputs["C"][:, tokens]), state)
+        position = tokens.stop
+
+        # Each of up to a chunk's tokens brings its x, times an intermediate that may have underflowed.
+        seen = (torch.arange(tokens.start, tokens.stop, device=x.device) + 1).clamp(max=chunk)
+        reach = 1 + seen[:, None, None] * x[:, tokens].double().abs().mean()
+        underflows = reach * (1 + inputs["C"][:, tokens].double().abs().sum(3).amax(2))[..., None, None]
+        if inputs.get("D") is not None:
+            y = y + _three(inputs["D"].double().reshape(heads, -1) * x[:, tokens])
+        if inputs.get("z") is not None:
+            gate = silu(inputs["z"][:, tokens].double())
+            y, underflows = y * _three(gate), underflows * gate.abs()
+        axes = ("batch", "token", "head", "channel")
+        parts.append(Expected(OUT, axes, *_apart(y), 1 + underflows, decay_sum, tokens.start))
+
+    if not inputs.get("return_final_states"):
+        return Expectation(x, None, parts)
+    axes = ("batch", "channel", "head", "dstate")
+    parts.append(Expected(STATE, axes, *_apart(state.transpose(1, 2)), reach[-1], decay_sum))
+    return Expectation(x, shape, parts)
+
+
+def _three(values: Tensor) -> Tensor:
+    """The values, their magnitudes and their squares, stacked as batch rows so that one scan does all three."""
+    values = values.double()
+    return torch.cat([values, values.abs(), values.square()])
+
+
+def _apart(stacked: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    exact, magnitude, squares = stacked.chunk(3)
+    return exact, magnitude, squares.sqrt()
+
+
+def _windows(length: int, state_size: int) -> Iterator[slice]:
+    if length <= 3 * WINDOW or (length <= WHOLE_SCAN and length * state_size <= WHOLE_SCAN_WORK):
+        yield slice(0, length)
+    else:
+        yield from (slice(start, start + WINDOW) for start in (0, (length - WINDOW) // 2, length - WINDOW))
+
+
+def _jump(log_decay: Tensor, d: Tensor, x: Tensor, B: Tensor, state: Tensor) -> Tensor:
+    """The state after these tokens, as one sum instead of a scan."""
+    from_here = log_decay.flip(1).cumsum(1).flip(1)
+    share = pad(from_here[:, 1:], (0, 0, 0, 1)).exp() * d
+    added = torch.einsum("btghp,btgn->bghpn", (share[..., None] * x).unflatten(2, (B.shape[2], -1)), B)
+    return from_here[:, 0, :, None, None].exp() * state + added.flatten(1, 2)
+
+
+def _by_name(result: Any) -> dict[str, Any]:
+    return dict(zip((OUT, STATE), result, strict=True)) if isinstance(result, tuple | list) else {OUT: result}
+
+
+def _covered(tensor: Tensor, part: Expected) -> Tensor:
+    tensor = tensor.detach()
+    return tensor.transpose(1, 2) if part.name == STATE else tensor[:, part.start : part.start + part.exact.shape[1]]

@@ -1,0 +1,120 @@
+"""What `--impl` can name, each behind mamba_ssm's signature."""
+
+import importlib
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from functools import partial, reduce
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import mambatile
+from mambatile.runtime import toolchain
+from mambatile.runtime.launch import gpu_of
+from mambatile.runtime.tuning.space import Space
+from mambatile_reference.peers import MAMBA_SSM, PEERS, TILEGYM, mamba, tilegym
+from mambatile_suites.status import CannotJudgeError
+
+Function = Callable[..., Any]
+OURS = "mambatile"
+BACKENDS = {OURS: "cutile", f"{OURS}-three-kernel": "three-kernel", f"{OURS}-fused": "fused", f"{OURS}-torch": "torch"}
+TORCH = f"{OURS}-torch"
+
+
+class UnavailableError(CannotJudgeError):
+    """A known implementation that cannot run here. The message has the way out."""
+
+
+@dataclass(frozen=True)
+class Implementation:
+    name: str
+    how: str  # what really runs
+    ready: Callable[[], AbstractContextManager[Function]]  # yields the function, set up so that it never searches
+    space: Space | None = None  # its candidates, on a GPU
+    tf32: bool = True  # whether its float32 products may be tf32
+    interpreted: bool = False  # cuTile source that only runs inside interpret()
+
+
+def default_device() -> torch.device:
+    return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def resolve(name: str, device: torch.device) -> Implementation:
+    if name in BACKENDS:
+        return _ours(name, device)
+    if name in PEERS and (absence := PEERS[name].absence()):
+        raise UnavailableError(absence)
+    on_gpu = device.type == "cuda"
+    if name == MAMBA_SSM.name:
+        ready = partial(_mamba_untuned, mamba.MambaSpace())
+        return Implementation(name, "Triton" if on_gpu else "Triton, interpreted", ready, mamba.MambaSpace())
+    if name == TILEGYM.name:
+        if not on_gpu:
+            raise UnavailableError("tilegym needs a GPU, even to be imported.")
+        _require_cutile(device)
+        return Implementation(name, "cuTile, NVIDIA's", _tilegym_untuned, tilegym.TileGymSpace())
+    return Implementation(name, "user's function", partial(nullcontext, _import_function(name)))
+
+
+def resolve_for_timing(name: str, device: torch.device) -> Implementation:
+    """An interpreter's speed says nothing, so on a CPU `mambatile` is what users get there: the PyTorch backend."""
+    if device.type == "cpu" and name == OURS:
+        return replace(resolve(TORCH, device), name=OURS)
+    implementation = resolve(name, device)
+    if implementation.how.endswith("interpreted"):
+        raise UnavailableError(f"{name} can only be timed on a GPU.")
+    return implementation
+
+
+def _ours(name: str, device: torch.device) -> Implementation:
+    ready = partial(_on_backend, BACKENDS[name])
+    if name == TORCH:
+        return Implementation(name, "PyTorch chunked", ready, tf32=False)
+    if BACKENDS[name] == "fused":
+        return Implementation(name, "cuTile fused", ready)
+    _require_cutile(device)
+    if device.type == "cpu":
+        return Implementation(name, "cuTile three-kernel, interpreted", ready, interpreted=True)
+    from mambatile.ssd.space import THREE_KERNEL
+
+    return Implementation(name, "cuTile three-kernel", ready, THREE_KERNEL)
+
+
+def _require_cutile(device: torch.device) -> None:
+    problem = toolchain.obstacle(gpu_of(device).arch) if device.type == "cuda" else toolchain.cutile_problem()
+    if problem:
+        raise UnavailableError(str(problem))
+
+
+@contextmanager
+def _on_backend(name: str) -> Iterator[Function]:
+    with mambatile.backend(name):
+        yield mambatile.mamba_chunk_scan_combined
+
+
+def _mamba_untuned(space: Space) -> AbstractContextManager[Function]:
+    return space.configured(mamba.untuned_configuration())
+
+
+@contextmanager
+def _tilegym_untuned() -> Iterator[Function]:
+    with tilegym.untuned():
+        yield tilegym.forward
+
+
+def _import_function(name: str) -> Function:
+    module, _, attribute = name.partition(":")
+    if not module or not attribute:
+        raise CannotJudgeError(f"--impl is {name!r}. Give {', '.join([*BACKENDS, *PEERS])}, or your module:function.")
+    if str(Path.cwd()) not in sys.path:  # a console script, unlike `python -m`, does not look here
+        sys.path.append(str(Path.cwd()))
+    try:
+        function: Any = reduce(getattr, attribute.split("."), importlib.import_module(module))
+    except (Exception, SystemExit) as error:
+        raise CannotJudgeError(f"--impl {name} cannot be loaded: {type(error).__name__}: {error}") from None
+    if not callable(function):
+        raise CannotJudgeError(f"--impl {name} is {type(function).__name__}, not a function.")
+    return function  # type: ignore[no-any-return]

@@ -1,0 +1,77 @@
+"""What `mambatile tune` searches, and how it shows what it found."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+import torch
+
+from mambatile.runtime.launch import gpu_of
+from mambatile.runtime.tuning import records
+from mambatile.runtime.tuning.search import Study
+from mambatile.runtime.tuning.space import Space
+from mambatile.ssd.problem import Shape
+from mambatile_reference.peers import PEERS
+from mambatile_suites.cases.case import Case
+from mambatile_suites.cases.inputs import shape_of
+from mambatile_suites.implementations import OURS, UnavailableError, resolve
+from mambatile_suites.status import CannotJudgeError
+
+
+def spaces(impls: list[str], device: torch.device) -> Iterator[Space]:
+    """The named implementations' spaces; with no name, ours and those of the peers that are installed."""
+    for name in impls or [OURS, *PEERS]:
+        try:
+            space = resolve(name, device).space
+        except UnavailableError as error:
+            if impls or name == OURS:
+                raise
+            print(f"Not tuned: {error}")
+            continue
+        if space is None:
+            raise CannotJudgeError(f"{name} has no candidates to search. Tune {OURS}, {' or '.join(PEERS)}.")
+        yield space
+
+
+def studies(space: Space, cases: list[Case], device: torch.device, force: bool) -> Iterator[Study]:
+    """One for each kind of shape that is supported and, unless forced, lacks a record."""
+    gpu, kinds = gpu_of(device), dict[str, list[Shape]]()
+    for case in cases:
+        shape = shape_of(case)
+        try:
+            space.families(shape, gpu)
+        except NotImplementedError as error:
+            print(f"{space.name} on {case.name}: unsupported. {error}")
+        else:
+            kinds.setdefault(space.kind(shape), []).append(shape)
+    for kind, found in kinds.items():
+        shapes = sorted({shape.length: shape for shape in found}.values(), key=lambda shape: -shape.length)
+        if space.name in PEERS and len(shapes) > 3:  # the rest take the nearest winner
+            shapes = [shapes[len(shapes) * sixth // 6] for sixth in (1, 3, 5)]
+        wanted = [shape for shape in shapes if force or not _has_record(space, shape, device)]
+        if wanted:
+            yield Study(space, wanted)
+        else:
+            print(f"{space.name} {kind}: tuned already")
+
+
+def _has_record(space: Space, shape: Shape, device: torch.device) -> bool:
+    record = records.nearest([records.cache_folder()], space, shape, gpu_of(device))
+    return record is not None and record.length == shape.length
+
+
+def describe(study: Study) -> Iterator[str]:
+    title = f"{study.space.name} {study.space.kind(study.shapes[0])}"
+    yield f"{title}: {len(study.timed)} candidates timed, {len(study.rejected)} rejected"
+    for reason, count in Counter(reason.splitlines()[0][:100] for _, reason in study.rejected).most_common(3):
+        yield f"  rejected {count}: {reason}"
+    for shape in reversed(study.shapes):
+        record = study.winners.get(shape)
+        if record is None:
+            outcome = "no candidate worked"
+        elif record.policy_seconds is None:
+            outcome = f"{record.seconds * 1e6:.1f} us"
+        elif record.seconds == record.policy_seconds:
+            outcome = f"{record.seconds * 1e6:.1f} us, the built-in policy stays"
+        else:
+            outcome = f"{record.seconds * 1e6:.1f} us, {record.policy_seconds / record.seconds:.2f}x the built-in policy"
+        yield f"  length {shape.length}: {outcome}"

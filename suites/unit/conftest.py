@@ -1,0 +1,19 @@
+import hypothesis
+import pytest
+import torch
+
+hypothesis.settings.register_profile("unit", derandomize=True, database=None, deadline=None, max_examples=20)
+hypothesis.settings.load_profile("unit")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def own_settings(monkeypatch, tmp_path_factory):
+    """No test reads or writes the user's tuning records, or follows the user's choice of backend."""
+    monkeypatch.setenv("MAMBATILE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+    monkeypatch.delenv("MAMBATILE_BACKEND", raising=False)
+    monkeypatch.delenv("MAMBATILE_TUNE", raising=False)
