@@ -93,9 +93,9 @@ class MambaSpace(ScanExam):
 def untuned_configuration() -> Configuration:
     """For checking numbers, where a search for each shape would take minutes: small tiles, which always fit.
 
-    Triton's interpreter pays by the block, so it gets middling ones.
+    Triton's interpreter pays by the block, so it gets the largest.
     """
-    return {name: each[len(each) // 2 if is_interpreted() else 0] for name, each in _candidates().items()}
+    return {name: each[-1 if is_interpreted() else 0] for name, each in _candidates().items()}
 
 
 def last_configuration() -> Configuration:

@@ -49,4 +49,10 @@ def application(commands: tuple[str, ...] = COMMANDS) -> typer.Typer:
 def main() -> None:
     # Loading only the command that was asked for keeps `doctor` alive when another one's imports are broken.
     asked = tuple(name for name in sys.argv[1:2] if name in COMMANDS)
-    application(asked or COMMANDS)(prog_name="mambatile")
+    try:
+        app = application(asked or COMMANDS)
+    except Exception:
+        traceback.print_exc()
+        print("error: mambatile's installation is broken. For the fix, run: mambatile doctor", file=sys.stderr)
+        sys.exit(Status.CANNOT_JUDGE)
+    app(prog_name="mambatile")

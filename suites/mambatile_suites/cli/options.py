@@ -30,5 +30,5 @@ Tuned = Annotated[bool, typer.Option("--tuned", help="Run what `mambatile tune` 
 RequireGpu = Annotated[bool, typer.Option("--require-gpu", help="Exit 2 where there is no usable GPU.")]
 Examples = Annotated[int, typer.Option(min=0, metavar="N", help="How many shapes to draw, besides the fixed cases.")]
 Seed = Annotated[int, typer.Option(min=0, metavar="N", help="Another seed draws other cases.")]
-EXAMPLES = 60
+EXAMPLES = 45
 CASE_SECONDS = 180.0

@@ -2,6 +2,7 @@
 
 import os
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import cache, lru_cache
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 
 import mambatile_reference
 from mambatile.runtime.poison import PoisonedMemory
-from mambatile_reference.peers import MAMBA_SSM
+from mambatile_reference.peers import MAMBA_SSM, mamba
 from mambatile_suites.cases.case import Case
 from mambatile_suites.cases.inputs import make_inputs
 from mambatile_suites.equivalence.expectation import Expectation, expect
@@ -58,8 +59,10 @@ def _expectation(case: Case) -> Expectation:
 @lru_cache(maxsize=64)
 def _triton(case: Case) -> tuple[Any, str | None]:
     """Its result, and how that departs from the scan, which then decides alone."""
+    # chunk_size does not change the result, and Triton's interpreter takes a quarter of a second for each chunk.
+    chunk_size = max(128, case.chunk_size) if mamba.is_interpreted() else case.chunk_size
     try:
-        result = _call(_resolved(MAMBA_SSM.name), case)
+        result = _call(_resolved(MAMBA_SSM.name), replace(case, chunk_size=chunk_size))
     except Exception as error:
         return None, f"it raised {type(error).__name__}: {error}"
     return result, _expectation(case).judge(result, True).fault

@@ -1,0 +1,73 @@
+"""Implementations for `--impl faulty:NAME`: each is sound but for one planted fault."""
+
+import os
+import time
+
+import torch
+
+import mambatile
+
+
+def sound(**inputs):
+    with mambatile.backend("torch"):
+        return mambatile.mamba_chunk_scan_combined(**inputs)
+
+
+def _spoiled(spoil, inputs):
+    out, final = sound(**inputs | {"return_final_states": True})
+    out, final = spoil(out.clone(), final.clone())
+    return (out, final) if inputs["return_final_states"] else out
+
+
+def remembers_one_chunk(**inputs):
+    def recent(out, final):
+        start = max(0, out.shape[1] - 256)
+        tail = {name: inputs[name][:, start:] for name in ("x", "dt", "B", "C")}
+        return sound(**inputs | tail | {"initial_states": None})[1] if start else final
+
+    return _spoiled(lambda out, final: (out, recent(out, final)), inputs)
+
+
+def one_wrong_element(**inputs):
+    def spoil(out, final):
+        out[0, 5, 1, 3] += 1
+        return out, final
+
+    return _spoiled(spoil, inputs)
+
+
+def one_nan(**inputs):
+    def spoil(out, final):
+        out[0, out.shape[1] // 4, 0, 0] = torch.nan
+        return out, final
+
+    return _spoiled(spoil, inputs)
+
+
+def one_percent_low(**inputs):
+    return _spoiled(lambda out, final: (out * 0.99, final), inputs)
+
+
+def narrow_state(**inputs):
+    return _spoiled(lambda out, final: (out, final.bfloat16()), inputs)
+
+
+def forgets_the_gate(**inputs):
+    return sound(**inputs | {"z": None})
+
+
+def crashes_when_gated(**inputs):
+    if "z" in inputs:
+        os._exit(9)
+    return sound(**inputs)
+
+
+def supports_nothing(**inputs):
+    raise NotImplementedError("not on this machine")
+
+
+def switchable(**inputs):
+    """Stands for a user's kernel across commits: PLANTED says what the latest one did to it."""
+    planted = os.environ.get("PLANTED")
+    time.sleep(0.06 if planted == "slow" else 0)
+    return (one_percent_low if planted == "wrong" else sound)(**inputs)

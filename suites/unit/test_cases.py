@@ -1,0 +1,72 @@
+import pytest
+import torch
+from hypothesis import given
+
+from mambatile_reference.scan import scan, steps
+from mambatile_suites.cases.case import Case
+from mambatile_suites.cases.grids import GRIDS, select
+from mambatile_suites.cases.inputs import make_inputs
+from mambatile_suites.cases.strategies import cases
+from mambatile_suites.status import CannotJudgeError
+
+
+@given(cases())
+def test_a_name_gives_its_case_back(case):
+    assert Case.parse(case.name) == case
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("b1-l8-h2-n4-bf16-fastt", "unknown part 'fastt'"),
+        ("b1-l8-h2-bf16", "lacks its dstate"),
+        ("b1-l8-l9-h2-n4-bf16", "length twice"),
+        ("b1-l0-h2-n4-bf16", "length of 0"),
+        ("b1-l8-h4-g3-n4-bf16", "3 groups"),
+        ("b1-l8-h4-n4-bf16-D-Dp", "both D and Dp"),
+    ],
+)
+def test_a_bad_name_is_refused_with_its_cause(name, cause):
+    with pytest.raises(CannotJudgeError, match=cause):
+        Case.parse(name)
+
+
+def test_the_published_grid_has_the_36_points_and_the_quick_one_samples_it():
+    published, quick = select("published"), select("quick")
+    points = {(case.dstate, case.length) for case in published}
+    assert points == {(dstate, 2**power) for dstate in (64, 128, 256, 512) for power in range(10, 19)}
+    assert {case.dstate for case in quick if case in published} == {64, 128, 256, 512}
+    assert len(set(quick) & set(published)) >= 8
+    assert len(set(quick) & set(select("models"))) == 2
+
+
+def test_grids_spell_their_cases_as_tables_do():
+    assert all(Case.parse(name).name == name for names in GRIDS.values() for name in names)
+
+
+def test_dropping_an_option_leaves_the_other_inputs_as_they_were():
+    full, fewer = (make_inputs(Case.parse(f"b1-l9-h2-n4-fp32-slow{more}"), "cpu") for more in ("-D-z-init", "-init"))
+    assert all(torch.equal(full[name], value) for name, value in fewer.items() if torch.is_tensor(value))
+
+
+@pytest.mark.parametrize("options", ["", "-bias", "-softplus", "-bias-softplus"])
+@pytest.mark.parametrize(("decay", "low", "high"), [("none", 0, 0), ("slow", 1e-4, 30), ("extreme", 3000, 1e7)])
+def test_a_regime_decays_as_it_says_whatever_the_options(decay, low, high, options):
+    inputs = make_inputs(Case.parse(f"b1-l128-h6-n4-fp32-{decay}{options}"), "cpu")
+    d = steps(inputs["dt"], inputs.get("dt_bias"), "softplus" in options, (0, float("inf")))
+    over_a_chunk = (-inputs["A"] * d).sum(1)
+    assert low <= over_a_chunk.min() <= over_a_chunk.max() <= high
+
+
+def test_the_limit_clamps_at_both_ends():
+    inputs = make_inputs(Case.parse("b1-l64-h1-n4-fp32-slow-limit"), "cpu")
+    assert inputs["dt"].min() < inputs["dt_limit"][0] < inputs["dt_limit"][1] < inputs["dt"].max()
+
+
+def test_big_cases_overflow_float16_inside_while_the_output_fits():
+    in_scores, in_state = (make_inputs(Case.parse(f"b1-l300-h2-n32-fp16-none-big-s{s}"), "cpu") for s in (0, 1))
+    for inputs in (in_scores, in_state):
+        del inputs["return_final_states"]
+        assert scan(**inputs)[0].abs().max() < 65504
+    assert scan(**in_state)[1].abs().max() > 65504
+    assert ((in_scores["C"].double() * in_scores["B"]).sum(3) * in_scores["dt"]).abs().max() > 65504
