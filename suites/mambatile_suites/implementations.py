@@ -56,7 +56,8 @@ def resolve(name: str, device: torch.device) -> Implementation:
             raise UnavailableError("tilegym needs a GPU, even to be imported.")
         _require_cutile(device)
         return Implementation(name, "cuTile, NVIDIA's", _tilegym_untuned, tilegym.TileGymSpace())
-    return Implementation(name, "user's function", partial(nullcontext, _import_function(name)))
+    function = _import_function(name)
+    return Implementation(name, "user's function", lambda: nullcontext(function))
 
 
 def resolve_for_timing(name: str, device: torch.device) -> Implementation:

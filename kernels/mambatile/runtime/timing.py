@@ -55,7 +55,7 @@ class Stopwatch:
     def _capture(self, call: Callable[[], object]) -> torch.cuda.CUDAGraph:
         graph = torch.cuda.CUDAGraph()
         torch.cuda.synchronize()
-        with torch.cuda.stream(torch.cuda.Stream()):  # type: ignore[no-untyped-call]
+        with torch.cuda.stream(torch.cuda.Stream()):
             graph.capture_begin(self._pool)
             try:
                 call()

@@ -127,12 +127,13 @@ def _without_numpy_warnings() -> AbstractContextManager[object]:
 
 @cache
 def _module(name: str) -> ModuleType:
-    _import_kernels()
+    import_kernels()
     return sys.modules[f"mamba_ssm.ops.triton.{name}"]
 
 
 @cache
-def _import_kernels() -> None:
+def import_kernels() -> None:
+    """Without a GPU, this must be the first import of Triton in the process."""
     if is_interpreted():
         os.environ["TRITON_INTERPRET"] = "1"
     # The package's own __init__ imports a CUDA extension that the Triton kernels do not need.

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -93,9 +93,9 @@ def kernel_seconds(entry: Entry, device: torch.device, calls: int = 3) -> dict[s
             for _ in range(calls):
                 function(**inputs)
             torch.cuda.synchronize()
-    seconds: dict[str, float] = Counter()  # type: ignore[assignment]
+    seconds = defaultdict[str, float](float)
     for event in profile.events() or []:
-        if event.device_type == torch.autograd.DeviceType.CUDA:
+        if event.device_type.name == "CUDA":
             # cuTile appends the signature to a kernel's name, and C++ its template arguments.
             seconds[re.split(r"_Kt\d|[<(]", event.name)[0] or event.name] += event.device_time / 1e6 / calls
     return dict(seconds)

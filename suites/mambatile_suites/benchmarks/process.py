@@ -12,7 +12,9 @@ import torch
 
 from mambatile.runtime.tuning import trial
 from mambatile.runtime.tuning.search import TIMEOUT, default_workers
+from mambatile.runtime.tuning.space import Space
 from mambatile.runtime.workers import Pool, Worker
+from mambatile.ssd.problem import Shape
 from mambatile_suites.benchmarks.job import Entry, Job
 from mambatile_suites.cases.inputs import shape_of
 from mambatile_suites.gate.runfile import parse_run, read_document, write_document
@@ -33,8 +35,8 @@ def precompile(entries: list[Entry], device: torch.device) -> None:
     if len(probes) < 3:  # starting workers would take longer
         return
 
-    def compile_one(worker: Worker, key: tuple[object, object, str]) -> None:
-        worker.call(trial.find_fault, key[0], [key[1]], probes[key], device, timeout=TIMEOUT)  # type: ignore[index]
+    def compile_one(worker: Worker, key: tuple[Space, Shape, str]) -> None:
+        worker.call(trial.find_fault, key[0], [key[1]], probes[key], device, timeout=TIMEOUT)
 
     with Pool(min(len(probes), default_workers(device))) as pool, Progress("Compiling", len(probes)) as progress:
         for key, _ in pool.map(compile_one, probes):

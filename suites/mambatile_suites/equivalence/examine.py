@@ -25,6 +25,8 @@ PLAYED_GPUS = ((90, 132), (90, 1), (100, 2), (80, 3))
 
 
 def examine(name: str, case: Case, with_triton: bool) -> Examination:
+    if with_triton:
+        mamba.import_kernels()  # before the implementation can import Triton without its interpreter
     implementation = _resolved(name)
     try:
         result = _call(implementation, case)

@@ -81,17 +81,17 @@ def expect(inputs: Inputs) -> Expectation:
     sums = pad((inputs["A"].double() * d).abs().cumsum(1), (0, 0, chunk, 0))
     decay_sum = (sums[:, chunk:] - sums[:, :-chunk]).amax(1)[:, None, :, None]
 
-    def terms(tokens: slice, third: str) -> tuple[Tensor, ...]:
+    def terms(tokens: slice) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         rates = log_decay[:, tokens]
-        return torch.cat([rates, rates, 2 * rates]), *(_three(t[:, tokens]) for t in (d, x, inputs[third]))
+        return torch.cat([rates, rates, 2 * rates]), _three(d[:, tokens]), _three(x[:, tokens]), _three(B[:, tokens])
 
     initial = inputs.get("initial_states")
     state, position, parts = _three(x.new_zeros(shape) if initial is None else initial), 0, []
     for tokens in _windows(length, math.prod(shape)):
         stride = max(1, BLOCK // max(x[:, 0].numel(), B[:, 0].numel()))
         for start in range(position, tokens.start, stride):
-            state = _jump(*terms(slice(start, min(start + stride, tokens.start)), "B"), state)
-        y, state = scan.recurrence(*terms(tokens, "B"), _three(inputs["C"][:, tokens]), state)
+            state = _jump(*terms(slice(start, min(start + stride, tokens.start))), state)
+        y, state = scan.recurrence(*terms(tokens), _three(inputs["C"][:, tokens]), state)
         position = tokens.stop
 
         # Each of up to a chunk's tokens brings its x, times an intermediate that may have underflowed.

@@ -20,6 +20,8 @@ class Space(Protocol):
     @property
     def name(self) -> str: ...
 
+    def __hash__(self) -> int: ...
+
     def kind(self, shape: Any) -> str:
         """A file name for all of the shape that matters to this implementation, but for its length."""
 

@@ -1,0 +1,68 @@
+"""Which configuration a benchmark replays."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+from toy_space import ToySpace, step
+
+from mambatile.runtime.launch import Gpu
+from mambatile.runtime.tuning import records
+from mambatile_suites.benchmarks.configurations import OWN_AUTOTUNER, POLICY, RECORD, Sources
+from mambatile_suites.cases.case import Case
+from mambatile_suites.cases.inputs import shape_of
+from mambatile_suites.implementations import UnavailableError
+
+GPU, CASE = Gpu("Toy", 90, 4), Case.parse("b1-l1024-h4-n64-bf16")
+PEER = ToySpace(tuple(("works", ms) for ms in (1, 2, 3)))
+OURS = replace(PEER, policy_ms=9)
+
+
+def configuration(ms):
+    return {"first": step(ms=ms), "second": step()}
+
+
+def store(folder, space, ms, length=1024):
+    record = records.Record(length, configuration(ms), 1e-3, None)
+    records.write(folder, records.key_of(space, shape_of(CASE), GPU), record)
+
+
+def baseline(replayed, source):
+    details = SimpleNamespace(configuration=replayed, configuration_source=source)
+    return SimpleNamespace(measurements=[SimpleNamespace(impl="it", case=CASE.name, details=details)])
+
+
+def chosen(space, base=None, stored=(), tuned=False, impl="it"):
+    entry = Sources(GPU, base, list(stored), tuned).entry(impl, space, CASE)
+    return entry.configuration and entry.configuration["first"]["ms"], entry.source
+
+
+def test_the_users_records_count_for_our_kernels_only_on_request():
+    store(records.cache_folder(), OURS, 1)
+    assert chosen(OURS) == (9, POLICY)
+    assert chosen(OURS, tuned=True) == (1, RECORD)
+    assert chosen(OURS, baseline(configuration(2), RECORD)) == (2, RECORD)
+    assert chosen(OURS, baseline(configuration(2), RECORD), tuned=True) == (1, RECORD)
+
+
+def test_a_baseline_of_the_policy_is_held_against_todays_policy():
+    assert chosen(OURS, baseline(configuration(2), POLICY)) == (9, POLICY)
+
+
+def test_a_configuration_of_older_kernels_gives_way_to_the_policy():
+    assert chosen(OURS, baseline({"first": {"tile": 4}, "second": step()}, RECORD)) == (9, POLICY)
+
+
+def test_a_peer_replays_the_baseline_then_stored_records_then_the_users(tmp_path):
+    store(records.cache_folder(), PEER, 1)
+    assert chosen(PEER, stored=[tmp_path]) == (1, RECORD)
+    store(tmp_path, PEER, 2, length=16384)
+    assert chosen(PEER, stored=[tmp_path]) == (2, "nearest tuning record (length 16384)")
+    assert chosen(PEER, baseline(configuration(3), RECORD), [tmp_path]) == (3, RECORD)
+    assert chosen(PEER, baseline(configuration(3), RECORD), [tmp_path], tuned=True) == (1, RECORD)
+
+
+def test_no_peer_is_timed_untuned():
+    assert chosen(PEER, impl="mamba_ssm") == (None, OWN_AUTOTUNER)
+    with pytest.raises(UnavailableError, match="mambatile tune --impl tilegym"):
+        chosen(PEER, impl="tilegym")

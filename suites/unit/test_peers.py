@@ -1,0 +1,69 @@
+"""The adapters, against the real peers' private parts."""
+
+import json
+from unittest import mock
+
+import pytest
+import torch
+
+from mambatile_reference.peers import MAMBA_SSM, TILEGYM, mamba, tilegym
+from mambatile_suites.cases.case import Case
+from mambatile_suites.cases.inputs import make_inputs, shape_of
+from mambatile_suites.equivalence.expectation import expect
+from mambatile_suites.implementations import default_device
+
+PUBLISHED = Case.parse("b4-l2048-h8-n128-bf16-D-init")
+needs_mamba = pytest.mark.skipif(bool(MAMBA_SSM.absence()), reason="mamba_ssm is not installed")
+
+
+@pytest.fixture
+def gym():
+    if TILEGYM.absence():
+        pytest.skip("TileGym is not installed")
+    with mock.patch("torch.cuda.get_device_capability", return_value=(9, 0)):  # it asks while being imported
+        return tilegym._kernels()
+
+
+@needs_mamba
+def test_mamba_ssm_runs_in_the_given_configuration_and_gets_its_own_back():
+    inputs = make_inputs(Case.parse("b1-l70-h1-p16-n16-c64-bf16-slow-D-init"), default_device())
+    [family] = mamba.MambaSpace().families(shape_of(PUBLISHED), None)
+    configuration = json.loads(json.dumps({kernel: candidates[1] for kernel, candidates in family.items()}))
+    with mamba.MambaSpace().configured(configuration) as function:
+        assert expect(inputs).judge(function(**inputs), tf32=True).fault is None
+    assert mamba.last_configuration() == configuration
+    assert [len(tuner.configs) for tuner in mamba._autotuners().values()] == [7, 9, 6, 9, 11]
+
+
+def test_tilegyms_whole_space_is_searched(gym):
+    [family] = tilegym.TileGymSpace().families(shape_of(PUBLISHED), None)
+    assert {kernel: len(candidates) for kernel, candidates in family.items()} == {
+        "chunk_cumsum": 2 * 5,  # heads per block, occupancy
+        "fwd_pass_state": 3 * 3 * 2 * 2,  # variant, tile, two latencies
+        "compute_out": 4 * 2 * 2 * 4,  # tile, occupancy, persistence, latency
+    }
+
+
+def test_tilegym_launches_the_given_candidates_with_their_hints(gym):
+    space, inputs = tilegym.TileGymSpace(), make_inputs(PUBLISHED, "meta")
+    last = {kernel: candidates[-1] for kernel, candidates in space.families(shape_of(PUBLISHED), None)[0].items()}
+    with space.configured(last), mock.patch("cuda.tile.launch") as launch, mock.patch("torch.cuda.current_stream"):
+        gym.mamba2_chunk_forward(*(inputs[name] for name in ("x", "A", "B", "C", "D", "dt", "initial_states")), 128)
+    launched = [call.args for call in launch.call_args_list]
+    assert [kernel._compiler_options.occupancy for _, _, kernel, _ in launched] == [8, 2, 2]
+    assert launched[1][1] == (1, 128 // last["fwd_pass_state"]["BLOCK_STATE"], 4 * 8)
+
+
+@pytest.mark.parametrize(
+    "name", ["b1-l128-h2-n64-bf16", "b1-l128-h8-p80-n64-bf16", "b1-l100-h8-n64-bf16", "b1-l128-h8-n64-bf16-z"]
+)
+def test_what_tilegym_refuses_is_unsupported(gym, name):
+    with pytest.raises(NotImplementedError, match="TileGym"):
+        tilegym.TileGymSpace().families(shape_of(Case.parse(name)), None)
+
+
+@pytest.mark.gpu
+def test_tilegym_agrees_with_the_scan_through_the_adapter(gym):
+    inputs = make_inputs(Case.parse("b2-l512-h8-n64-bf16-slow"), torch.device("cuda"))
+    with tilegym.untuned():
+        assert expect(inputs).judge(tilegym.forward(**inputs), tf32=True).fault is None
