@@ -53,7 +53,7 @@ def resolve(name: str, device: torch.device) -> Implementation:
         return Implementation(name, "Triton" if on_gpu else "Triton, interpreted", ready, mamba.MambaSpace())
     if name == TILEGYM.name:
         if not on_gpu:
-            raise UnavailableError("tilegym needs a GPU, even to be imported.")
+            raise UnavailableError("tilegym needs a GPU.")
         _require_cutile(device)
         return Implementation(name, "cuTile, NVIDIA's", _tilegym_untuned, tilegym.TileGymSpace())
     function = _import_function(name)

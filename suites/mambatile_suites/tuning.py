@@ -73,5 +73,7 @@ def describe(study: Study) -> Iterator[str]:
         elif record.seconds == record.policy_seconds:
             outcome = f"{record.seconds * 1e6:.1f} us, the built-in policy stays"
         else:
-            outcome = f"{record.seconds * 1e6:.1f} us, {record.policy_seconds / record.seconds:.2f}x the built-in policy"
+            outcome = (
+                f"{record.seconds * 1e6:.1f} us, {record.policy_seconds / record.seconds:.2f}x the built-in policy"
+            )
         yield f"  length {shape.length}: {outcome}"

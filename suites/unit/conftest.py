@@ -1,9 +1,13 @@
+import os
+
 import hypothesis
 import pytest
 import torch
 
 hypothesis.settings.register_profile("unit", derandomize=True, database=None, deadline=None, max_examples=20)
 hypothesis.settings.load_profile("unit")
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # before torch has a reason to import Triton
 
 
 def pytest_runtest_setup(item):

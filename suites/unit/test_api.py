@@ -84,7 +84,9 @@ def test_each_packed_sequence_ends_in_the_state_that_it_reaches_alone():
 
 def test_gradients_are_the_scans():
     inputs = inputs_of("b2-l150-h4-g2-p3-n5-fp32-slow-Dp-z-bias-softplus-init-packed")
-    leaves = [value.requires_grad_() for value in inputs.values() if torch.is_tensor(value) and value.is_floating_point()]
+    leaves = [
+        value.requires_grad_() for value in inputs.values() if torch.is_tensor(value) and value.is_floating_point()
+    ]
     ours, exact = (
         torch.autograd.grad(sum(each.double().sin().sum() for each in result), leaves)
         for result in (forward(**inputs), scanned(inputs))

@@ -20,8 +20,7 @@ needs_mamba = pytest.mark.skipif(bool(MAMBA_SSM.absence()), reason="mamba_ssm is
 def gym():
     if TILEGYM.absence():
         pytest.skip("TileGym is not installed")
-    with mock.patch("torch.cuda.get_device_capability", return_value=(9, 0)):  # it asks while being imported
-        return tilegym._kernels()
+    return tilegym._kernels()
 
 
 @needs_mamba

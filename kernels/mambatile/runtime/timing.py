@@ -23,6 +23,7 @@ class Stopwatch:
         if self._on_gpu:
             self._flush = torch.empty(FLUSH_BYTES // 4, dtype=torch.int32, device=device)
             self._pool = torch.cuda.graph_pool_handle()  # replays never overlap, so the graphs can share memory
+        self._graphs: list[torch.cuda.CUDAGraph] = []  # a pool dies with its last graph
 
     def prepare(self, call: Callable[[], object]) -> Timed:
         """Warm the call up, and capture it if it lets itself be captured."""
@@ -43,7 +44,7 @@ class Stopwatch:
         timed.run()
         if not self._on_gpu:
             return [host_seconds(timed.run) for _ in range(count)]
-        pairs = [(_event(), _event()) for _ in range(count)]
+        pairs = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(count)]
         for start, end in pairs:
             self._flush.zero_()
             start.record()
@@ -61,6 +62,7 @@ class Stopwatch:
                 call()
             finally:
                 graph.capture_end()
+        self._graphs.append(graph)
         return graph
 
 
@@ -68,10 +70,6 @@ def host_seconds(call: Callable[[], object]) -> float:
     start = time.perf_counter()
     call()
     return time.perf_counter() - start
-
-
-def _event() -> torch.Event:
-    return torch.Event("cuda", enable_timing=True)
 
 
 def _synchronises(call: Callable[[], object]) -> bool:

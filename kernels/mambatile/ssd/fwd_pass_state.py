@@ -11,8 +11,10 @@ import cuda.tile as ct
 
 from mambatile.runtime.launch import Launch
 from mambatile.ssd.problem import Problem
-from mambatile.ssd.tiles import ZERO, Bool, Int, exp2, fit, hint, operand, per_token, rows
+from mambatile.ssd.tiles import ZERO, Bool, Int, exp2, fit, hint, operand, oriented, per_token, rows
 from mambatile.ssd.workspace import Workspace
+
+TAIL = 32  # tokens; no chunk is shorter
 
 
 @dataclass(frozen=True)
@@ -23,14 +25,12 @@ class StateConfig:
     latency: int = 0  # hint on the loads and the store in the loop; 0 gives none
     occupancy: int = 1
     warps: int = 4
-    variant: int = 0
 
 
 @ct.kernel
 def fwd_pass_state(
     x: ct.Array, B: ct.Array, log_decay: ct.Array, weight: ct.Array, initial: ct.Array, states: ct.Array,
     final: ct.Array, chunks: int, per_group: int, L: Int, P: Int, N: Int, INITIAL: Bool, SWAP: Bool, LATENCY: Int,
-    VARIANT: Int,
 ) -> None:  # fmt: skip
     n_tiles, p_tiles, heads = ct.cdiv(B.shape[3], N), ct.cdiv(x.shape[3], P), x.shape[2]
     n, p = ct.bid(0) % n_tiles, ct.bid(0) // n_tiles % p_tiles
@@ -42,35 +42,25 @@ def fwd_pass_state(
     if INITIAL:
         state = ct.load(initial, (batch, head, p, n), (1, 1, P, N), padding_mode=ZERO)
         state = state.reshape((P, N)).astype(ct.float32)
-    state = state.transpose() if SWAP else state
+    state = oriented(state, SWAP)
 
     for chunk in range(chunks):
-        kept = state.astype(states.dtype)
-        kept = (kept.transpose() if SWAP else kept).reshape((1, 1, P, N))
-        if VARIANT & 4:
-            ct.store(states, (batch * chunks + chunk, head, p, n), kept, allow_tma=False)
-        else:
-            ct.store(states, (batch * chunks + chunk, head, p, n), kept, latency=hint(min(LATENCY, 2)))
+        kept = oriented(state.astype(states.dtype), SWAP).reshape((1, 1, P, N))
+        ct.store(states, (batch * chunks + chunk, head, p, n), kept, latency=hint(min(LATENCY, 2)))
 
         xs = rows(x, (batch, chunk, head, p), L, P, LATENCY)
         bs = rows(B, (batch, chunk, group, n), L, N, LATENCY)
-        share = ct.load(weight, (batch, head, chunk), (1, 1, L), latency=hint(LATENCY)).reshape((L,))
-        if VARIANT & 2:
-            tail = ct.load(log_decay, (batch, head, chunk * (L // 32) + L // 32 - 1), (1, 1, 32), latency=hint(LATENCY))
-            last = ct.extract(tail.reshape((1, 32)), (0, 31), (1, 1))
-        else:
-            last = ct.load(log_decay, (batch, head, chunk * L + L - 1), (1, 1, 1), latency=hint(LATENCY)).reshape((1, 1))
-        left, right = (bs, xs) if SWAP else (xs, bs)
-        if VARIANT & 1:
-            a, b = operand(left.transpose(), x), operand(right * share[:, None], x)
-        else:
-            a, b = operand(left.transpose() * share[None, :], x), operand(right, x)
-        if VARIANT & 8:
-            state = state * exp2(last) + ct.mma(a, b, ct.zeros(state.shape, ct.float32))
-        else:
-            state = ct.mma(a, b, state * exp2(last))
+        share = per_token(weight, (batch, head, chunk), L, LATENCY)
+        # A short row arrives by bulk copy with the other tiles. A single number would take a slower road.
+        tail = per_token(log_decay, (batch, head, (chunk + 1) * (L // TAIL) - 1), TAIL, LATENCY)
+        last = ct.extract(tail, (TAIL - 1,), (1,))[:, None]
 
-    ct.store(final, (batch, head, p, n), (state.transpose() if SWAP else state).reshape((1, 1, P, N)))
+        left, right = (bs, xs) if SWAP else (xs, bs)
+        left = operand(left.transpose() * share[None, :], x)
+        # Summed apart from the state, the product does not wait for the last chunk's.
+        state = state * exp2(last) + ct.mma(left, operand(right, x), ct.zeros(state.shape, ct.float32))
+
+    ct.store(final, (batch, head, p, n), oriented(state, SWAP).reshape((1, 1, P, N)))
 
 
 def launch(problem: Problem, work: Workspace, config: StateConfig) -> Launch:
@@ -79,6 +69,6 @@ def launch(problem: Problem, work: Workspace, config: StateConfig) -> Launch:
     blocks = shape.batch * shape.heads * ct.cdiv(shape.headdim, P) * ct.cdiv(shape.dstate, N)
     initial = problem.A if problem.initial_states is None else problem.initial_states
     arrays = (problem.x, problem.B, work.log_decay, work.weight, initial, work.states, work.final_states)
-    constants = (work.chunk, P, N, problem.initial_states is not None, config.swap, config.latency, config.variant)
+    constants = (work.chunk, P, N, problem.initial_states is not None, config.swap, config.latency)
     arguments = (*arrays, work.chunks, shape.heads // shape.groups, *constants)
     return Launch(fwd_pass_state, (blocks,), arguments, config.occupancy, config.warps)

@@ -1,9 +1,51 @@
-"""The built-in configurations."""
+"""The built-in configurations: what runs where no tuning record matches.
+
+Hopper's are the winners of `mambatile tune` on an H100, put as rules. The other targets' have only been
+compiled: they are chosen to spill little and to keep the target's best tensor-core instruction.
+"""
+
+from dataclasses import replace
+from functools import lru_cache
+
+import torch
 
 from mambatile.runtime.launch import Gpu
+from mambatile.ssd.compute_out import OutConfig
+from mambatile.ssd.fwd_pass_state import StateConfig
 from mambatile.ssd.problem import Shape
-from mambatile.ssd.three_kernel import Config
+from mambatile.ssd.three_kernel import Config, Layout
 
 
+@lru_cache(maxsize=4096)
 def built_in(shape: Shape, gpu: Gpu) -> Config:
-    return Config()
+    if gpu.arch // 10 == 9:
+        return _hopper(shape, gpu)
+    if gpu.arch // 10 in (10, 11):
+        return _blackwell(shape, gpu)
+    return _without_wide_tensor_cores(shape, gpu)
+
+
+def _hopper(shape: Shape, gpu: Gpu) -> Config:
+    state = StateConfig(dstate_tile=_state_tile(shape, gpu), latency=3, occupancy=2)
+    out = OutConfig(dstate_tile=64, latency=3, persistent=True, warps=8)
+    if shape.dtype != torch.bfloat16:  # tf32 operands are twice as large
+        return Config(Layout(chunk=64), fwd_pass_state=state, compute_out=replace(out, warps=4))
+    return Config(fwd_pass_state=state, compute_out=out)
+
+
+def _blackwell(shape: Shape, gpu: Gpu) -> Config:
+    """B200 and B300. As published, the operands are swapped, which puts the long axis on the tensor cores' columns."""
+    state = StateConfig(headdim_tile=_state_tile(shape, gpu), swap=True, latency=4)
+    return Config(fwd_pass_state=state, compute_out=OutConfig(swap=True, latency=4, persistent=True))
+
+
+def _without_wide_tensor_cores(shape: Shape, gpu: Gpu) -> Config:
+    """Ampere, Ada and the GeForce Blackwells, whose operands all pass through registers."""
+    state = StateConfig(dstate_tile=min(32, _state_tile(shape, gpu)))
+    return Config(Layout(chunk=64), fwd_pass_state=state, compute_out=OutConfig(dstate_tile=32))
+
+
+def _state_tile(shape: Shape, gpu: Gpu) -> int:
+    """The walk along the chunks is serial, so only narrower tiles can fill the GPU: the widest that nearly does."""
+    columns = shape.batch * shape.heads * -(-shape.headdim // 64) * shape.dstate
+    return next((tile for tile in (64, 32) if columns // tile >= 0.9 * gpu.multiprocessors), 16)

@@ -12,7 +12,7 @@ from mambatile.ssd.chunk_cumsum import CumsumConfig
 from mambatile.ssd.compute_out import OutConfig
 from mambatile.ssd.fwd_pass_state import StateConfig
 from mambatile.ssd.problem import Problem, Result
-from mambatile.ssd.workspace import allocate
+from mambatile.ssd.workspace import Workspace, allocate
 
 STRIDE_LIMIT = 2**31  # cuTile holds sizes and strides in 32 bits
 PER_ROW = ("x", "dt", "B", "C", "z", "initial_states")
@@ -54,7 +54,7 @@ def forward(problem: Problem, config: Config) -> Result:
     return Result(work.out, work.final_states)
 
 
-def _run(problem: Problem, work: Any, config: Config) -> None:
+def _run(problem: Problem, work: Workspace, config: Config) -> None:
     device = problem.x.device
     launches = [
         chunk_cumsum.launch(problem, work, config.chunk_cumsum),

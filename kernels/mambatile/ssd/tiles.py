@@ -26,9 +26,14 @@ def rows(array: ct.Array, index: tuple[int, int, int, int], L: int, W: int, late
     return ct.load(array, index, (1, L, 1, W), padding_mode=ZERO, latency=hint(latency)).reshape((L, W))
 
 
-def per_token(array: ct.Array, batch: int, head: int, chunk: int, L: int) -> ct.Tile:
+def per_token(array: ct.Array, index: tuple[int, int, int], L: int, latency: int) -> ct.Tile:
     """[L] from one of the [batch, head, token] arrays, which hold whole chunks."""
-    return ct.load(array, (batch, head, chunk), (1, 1, L)).reshape((L,))
+    return ct.load(array, index, (1, 1, L), latency=hint(latency)).reshape((L,))
+
+
+def oriented(tile: ct.Tile, SWAP: bool) -> ct.Tile:
+    """To or from the orientation in which a kernel with swapped operands holds its products."""
+    return tile.transpose() if SWAP else tile
 
 
 def operand(tile: ct.Tile, like: ct.Array) -> ct.Tile:

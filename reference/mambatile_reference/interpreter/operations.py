@@ -52,7 +52,7 @@ class Operations:
         self._reads.append(Access(self._block, array, region))
         return array.read(region, shape, zero_padded=padding_mode == ct.PaddingMode.ZERO)
 
-    def store(self, array: Array, index: Index, tile: Tile, *, latency: int | None = None, allow_tma: Any = None) -> None:
+    def store(self, array: Array, index: Index, tile: Tile, *, latency: int | None = None) -> None:
         _check_latency(latency)
         region = array.region(index, tile.shape)
         self._writes.append(Access(self._block, array, region))

@@ -1,13 +1,12 @@
 """mamba_ssm's Triton kernels, and every use of its and Triton's private parts."""
 
 import importlib
-import importlib.util
 import inspect
 import math
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache
 from importlib import metadata
@@ -16,12 +15,14 @@ from types import ModuleType
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import torch
 
 from mambatile.runtime.launch import Gpu
 from mambatile.runtime.tuning.space import Configuration, Family, Parameters
 from mambatile.ssd.exam import ScanExam
 from mambatile.ssd.problem import Shape
+from mambatile_reference.peers.loading import bare_packages
 
 # The forward pass's autotuned kernels, and the modules that hold them.
 KERNELS = {
@@ -47,7 +48,7 @@ def forward(x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     def widened(value: Any) -> Any:  # the interpreter computes garbage in bfloat16
         return value.float() if isinstance(value, torch.Tensor) and value.dtype == torch.bfloat16 else value
 
-    with mock.patch("torch.cuda.device", lambda index: nullcontext()), _without_numpy_warnings():
+    with mock.patch("torch.cuda.device", nullcontext), np.errstate(all="ignore"):
         result = function(widened(x), *map(widened, args), **{name: widened(value) for name, value in kwargs.items()})
     return (result[0].to(x.dtype), *result[1:]) if isinstance(result, tuple) else result.to(x.dtype)
 
@@ -119,12 +120,6 @@ def _autotuners() -> dict[str, Any]:
     return {name: getattr(_module(module), name) for name, module in KERNELS.items()}
 
 
-def _without_numpy_warnings() -> AbstractContextManager[object]:
-    import numpy as np
-
-    return np.errstate(all="ignore")
-
-
 @cache
 def _module(name: str) -> ModuleType:
     import_kernels()
@@ -134,19 +129,11 @@ def _module(name: str) -> ModuleType:
 @cache
 def import_kernels() -> None:
     """Without a GPU, this must be the first import of Triton in the process."""
-    if is_interpreted():
+    if is_interpreted() and os.environ.get("TRITON_INTERPRET") != "1":
+        if "triton.language" in sys.modules:
+            raise RuntimeError("Triton is already imported for a GPU, and there is none. Set TRITON_INTERPRET=1.")
         os.environ["TRITON_INTERPRET"] = "1"
     # The package's own __init__ imports a CUDA extension that the Triton kernels do not need.
-    bare = "mamba_ssm" not in sys.modules
-    if bare:
-        spec = importlib.util.find_spec("mamba_ssm")
-        if spec is None:
-            raise ModuleNotFoundError("No module named 'mamba_ssm'", name="mamba_ssm")
-        sys.modules["mamba_ssm"] = importlib.util.module_from_spec(spec)
-    try:
-        # Its deterministic mode would cut each autotuner down to one slow candidate.
-        with mock.patch("mamba_ssm.utils.determinism._deterministic_override", False):
-            importlib.import_module("mamba_ssm.ops.triton.ssd_combined")
-    finally:
-        if bare:
-            del sys.modules["mamba_ssm"]
+    # Its deterministic mode would cut each autotuner down to one slow candidate.
+    with bare_packages("mamba_ssm"), mock.patch("mamba_ssm.utils.determinism._deterministic_override", False):
+        importlib.import_module("mamba_ssm.ops.triton.ssd_combined")

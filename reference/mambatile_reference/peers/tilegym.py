@@ -20,6 +20,7 @@ from mambatile.runtime.launch import Gpu
 from mambatile.runtime.tuning.space import Configuration, Family, Parameters
 from mambatile.ssd.exam import ScanExam
 from mambatile.ssd.problem import Shape
+from mambatile_reference.peers.loading import bare_packages
 
 # Its chunk is a tile size. Past the published 128, the chunk-by-chunk scores no longer fit in registers, so a
 # model's chunk_size of 256 would only slow it down. Like ours, it gets to take chunk_size as a hint.
@@ -97,7 +98,7 @@ class TileGymSpace(ScanExam):
 
 def untuned() -> AbstractContextManager[object]:
     """For checking numbers: it runs its first candidate, instead of searching for minutes."""
-    return mock.patch.object(_kernels(), "is_autotune_disabled", lambda: True)
+    return mock.patch.object(_kernels(), "is_autotune_disabled", return_value=True)
 
 
 class _Tuned:
@@ -143,4 +144,6 @@ def _candidates(heads: int, headdim: int, dstate: int, chunk: int) -> Family:
 @cache
 def _kernels() -> ModuleType:
     toolchain.apply_choice()  # so that it compiles with the same tileiras as our kernels
-    return importlib.import_module("tilegym.ops.cutile.mamba2")
+    # Its own __init__ files import Transformers and every other operator, need a GPU, and patch cuTile.
+    with bare_packages("tilegym", "tilegym.ops", "tilegym.ops.cutile"):
+        return importlib.import_module("tilegym.ops.cutile.mamba2")

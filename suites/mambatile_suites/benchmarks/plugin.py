@@ -49,7 +49,10 @@ class Bench:
     @pytest.hookimpl(tryfirst=True)
     def pytest_benchmark_generate_machine_info(self) -> dict[str, Any]:
         """pytest-benchmark's own has the host's name."""
-        python = {"python_implementation": platform.python_implementation(), "python_version": platform.python_version()}
+        python = {
+            "python_implementation": platform.python_implementation(),
+            "python_version": platform.python_version(),
+        }
         return {"system": platform.system(), "machine": platform.machine(), **python, "cpu": {"count": os.cpu_count()}}
 
     @pytest.hookimpl(tryfirst=True)

@@ -20,7 +20,9 @@ Grid = Annotated[
 ]
 Baselines = Annotated[
     Path | None,
-    typer.Option(metavar="DIR", help="Look for baselines only here.", show_default="./baselines, then the shipped ones"),
+    typer.Option(
+        metavar="DIR", help="Look for baselines only here.", show_default="./baselines, then the shipped ones"
+    ),
 ]
 Baseline = Annotated[
     Path | None,

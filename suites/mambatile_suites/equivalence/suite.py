@@ -43,7 +43,10 @@ def check(request: Request, device: torch.device) -> tuple[Step, list[Checked]]:
     tallies = [Tally(name, resolve(name, device).how) for name in request.impls or _defaults(device, notes)]
     if absence := MAMBA_SSM.absence():
         notes.append(f"Nothing was compared with Triton: {absence}")
-    jobs: list[Case | tuple[str, str]] = [*(request.cases or ANCHORS), *([] if request.cases or not request.examples else STRATA)]
+    jobs: list[Case | tuple[str, str]] = [
+        *(request.cases or ANCHORS),
+        *([] if request.cases or not request.examples else STRATA),
+    ]
     suite = Suite(request, tallies, with_triton=not absence, every_decay=device.type == "cuda")
     with Pool(min(len(jobs), default_workers(device))) as pool, Progress("Checking", len(jobs)) as progress:
         for job, _ in pool.map(suite.work, jobs):

@@ -88,7 +88,9 @@ class Search:
             races = [(study, (index, self._finalists(study, index, starts))) for study, index in finals]
             list(self._each(self._race, races))
 
-    def _each(self, job: Callable[[Worker, Study, Item], Result], items: Iterable[tuple[Study, Item]]) -> Iterator[Result]:
+    def _each(
+        self, job: Callable[[Worker, Study, Item], Result], items: Iterable[tuple[Study, Item]]
+    ) -> Iterator[Result]:
         for (study, _), outcome in self._pool.map(lambda worker, pair: job(worker, *pair), items):
             if isinstance(outcome, WorkerError):  # the jobs handle their own
                 raise outcome
