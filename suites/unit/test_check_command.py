@@ -9,6 +9,7 @@ from mambatile.runtime.toolchain import cutile_has_wheel
 from mambatile_reference.peers import MAMBA_SSM, Peer
 from mambatile_suites.cases.case import Case
 from mambatile_suites.equivalence import suite
+from mambatile_suites.equivalence.results import Examination, Tally, conclude
 from mambatile_suites.implementations import UnavailableError, resolve
 from mambatile_suites.status import CannotJudgeError, Status
 
@@ -60,6 +61,15 @@ def test_all_unsupported_is_no_pass_and_a_missing_peer_is_named(without_peers):
     assert step.notes[0].startswith("Nothing was compared with Triton: mamba_ssm is not installed")
     with pytest.raises(UnavailableError, match="tilegym is not installed"):
         resolve("tilegym", CPU)
+
+
+def test_a_triton_that_never_runs_is_no_pass():
+    tally = Tally("mambatile", "interpreted", {Case.parse(SMALL): Examination(triton_error="TypeError: no")})
+    step, _ = conclude([tally], [])
+    assert step.status == Status.CANNOT_JUDGE
+    assert step.notes == [f"Triton raised on 1 of the cases, such as {SMALL}: TypeError: no"]
+    tally.seen[Case.parse(f"{SMALL}-z")] = Examination(compared_with_triton=True)
+    assert conclude([tally], [])[0].status == Status.PASSED
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,13 @@ def test_a_batch_stride_past_32_bits_works():
     assert expect(inputs).judge(result, tf32=True).fault is None
 
 
+def test_parameters_and_expanded_views_reach_the_kernels():
+    inputs = make_inputs(CASE, GPU)
+    inputs |= {"A": torch.nn.Parameter(inputs["A"]), "B": inputs["B"][:1].expand_as(inputs["B"])}
+    with mambatile.backend("cutile"), torch.no_grad():
+        assert expect(inputs).judge(mambatile.mamba_chunk_scan_combined(**inputs), tf32=True).fault is None
+
+
 def test_auto_warns_once_with_the_diagnosis_and_still_answers(monkeypatch):
     monkeypatch.setattr(toolchain, "obstacle", lambda arch: toolchain.Problem("tileiras is too old.", "pip install x"))
     monkeypatch.setattr(backends, "_warned", set())

@@ -57,6 +57,12 @@ def test_the_layout_field_decides_how_the_decays_lie_in_memory(head_major, strid
         assert launches_of("b2-l256-h8-n64-bf16")[0].arguments[4].stride() == strides
 
 
+@pytest.mark.parametrize("chunk", [16, 96])
+def test_a_chunk_that_the_kernels_cannot_tile_is_refused(chunk):
+    with pytest.raises(ValueError, match=f"chunk is {chunk}"):
+        Layout(chunk)
+
+
 def test_no_array_passes_cutiles_32_bit_strides():
     launches = launches_of("b2-l524288-h80-n128-bf16-z-init")
     arrays = [value for launch in launches for value in launch.arguments if torch.is_tensor(value)]

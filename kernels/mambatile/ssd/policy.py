@@ -1,7 +1,7 @@
 """The built-in configurations: what runs where no tuning record matches.
 
-Hopper's are the winners of `mambatile tune` on an H100, put as rules. The other targets' have only been
-compiled: they are chosen to spill little and to keep the target's best tensor-core instruction.
+They have only been compiled: they are chosen to spill little and to keep the target's best tensor-core
+instruction.
 """
 
 from dataclasses import replace

@@ -71,16 +71,17 @@ def _family(chunk: int, shape: Shape) -> Family:
     state_tiles = [(64, min(n, wide), False) for n in (64, 32, 16, 128)] + [(p, 64, True) for p in (64, 32, 16)]
     # A block of eight warps, or two of four, fills a multiprocessor's registers at chunk 128.
     blocks = [(8, 1), (4, 2)] if chunk == 128 else [(4, 2)]
+    loops = [(True, 3), (True, 0), (False, 3)]  # (persistent, latency)
     candidates: dict[str, list[Any]] = {
         "layout": [Layout(chunk)],
         "chunk_cumsum": [CumsumConfig(heads) for heads in (8, 4, 16)],
         "fwd_pass_state": [
             StateConfig(p, n, swap, latency, occupancy)
-            for (p, n, swap), (latency, occupancy) in product(state_tiles, [(3, 2), (5, 1)])
+            for (p, n, swap), (latency, occupancy) in product(state_tiles, [(3, 2), (0, 2), (5, 1)])
         ],
         "compute_out": [
-            OutConfig(64, min(n, wide), swap, 3, persistent, occupancy, warps)
-            for n, swap, persistent, (warps, occupancy) in product((64, 128), (False, True), (True, False), blocks)
+            OutConfig(64, min(n, wide), swap, latency, persistent, occupancy, warps)
+            for n, swap, (persistent, latency), (warps, occupancy) in product((64, 128), (False, True), loops, blocks)
         ],
     }
     return {kernel: [asdict(each) for each in dict.fromkeys(configs)] for kernel, configs in candidates.items()}

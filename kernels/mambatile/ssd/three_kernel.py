@@ -23,6 +23,10 @@ class Layout:
     chunk: int = 128
     head_major: bool = True  # steps and decays as [batch, head, token], not [batch, token, head]
 
+    def __post_init__(self) -> None:
+        if self.chunk < fwd_pass_state.TAIL or self.chunk & (self.chunk - 1):
+            raise ValueError(f"chunk is {self.chunk}; it must be a power of two, {fwd_pass_state.TAIL} or more.")
+
 
 @dataclass(frozen=True)
 class Config:

@@ -48,7 +48,7 @@ def forward(x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     def widened(value: Any) -> Any:  # the interpreter computes garbage in bfloat16
         return value.float() if isinstance(value, torch.Tensor) and value.dtype == torch.bfloat16 else value
 
-    with mock.patch("torch.cuda.device", nullcontext), np.errstate(all="ignore"):
+    with _interpreter_mended():
         result = function(widened(x), *map(widened, args), **{name: widened(value) for name, value in kwargs.items()})
     return (result[0].to(x.dtype), *result[1:]) if isinstance(result, tuple) else result.to(x.dtype)
 
@@ -118,6 +118,24 @@ def _parameters(config: Any) -> Parameters:
 
 def _autotuners() -> dict[str, Any]:
     return {name: getattr(_module(module), name) for name, module in KERNELS.items()}
+
+
+@contextmanager
+def _interpreter_mended() -> Iterator[None]:
+    from triton.runtime import interpreter
+
+    install_methods = interpreter._patch_lang_tensor
+
+    def with_index(tensor: type, scope: Any) -> None:  # Triton 3.6 calls int() on an array, which NumPy 2.4 refuses
+        install_methods(tensor, scope)
+        tensor.__index__ = lambda self: int(self.handle.data.item())  # type: ignore[attr-defined]
+
+    with (
+        mock.patch.object(interpreter, "_patch_lang_tensor", with_index),
+        mock.patch("torch.cuda.device", nullcontext),
+        np.errstate(all="ignore"),
+    ):
+        yield
 
 
 @cache

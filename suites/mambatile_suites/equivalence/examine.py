@@ -37,8 +37,10 @@ def examine(name: str, case: Case, with_triton: bool) -> Examination:
     found = Examination(outcome.fault, outcome.element_share, outcome.tensor_share)
     if outcome.fault or not with_triton or name == MAMBA_SSM.name:
         return found
-    triton, disagreement = _triton(case)
-    if disagreement:
+    triton = _triton(case)
+    if isinstance(triton, Exception):
+        return found._replace(triton_error=f"{type(triton).__name__}: {triton}")
+    if disagreement := expectation.judge(triton, True).fault:
         return found._replace(triton_disagreement=disagreement)
     fault = expectation.judge(result, True, other=triton, widen=DIRECT_WIDENING).fault
     return found._replace(fault=fault and f"Against Triton: {fault}", compared_with_triton=True)
@@ -59,15 +61,14 @@ def _expectation(case: Case) -> Expectation:
 
 
 @lru_cache(maxsize=64)
-def _triton(case: Case) -> tuple[Any, str | None]:
-    """Its result, and how that departs from the scan, which then decides alone."""
+def _triton(case: Case) -> Any:
+    """Its result, or what it raised."""
     # chunk_size does not change the result, and Triton's interpreter takes a quarter of a second for each chunk.
     chunk_size = max(128, case.chunk_size) if mamba.is_interpreted() else case.chunk_size
     try:
-        result = _call(_resolved(MAMBA_SSM.name), replace(case, chunk_size=chunk_size))
+        return _call(_resolved(MAMBA_SSM.name), replace(case, chunk_size=chunk_size))
     except Exception as error:
-        return None, f"it raised {type(error).__name__}: {error}"
-    return result, _expectation(case).judge(result, True).fault
+        return error.with_traceback(None)
 
 
 @cache

@@ -19,7 +19,8 @@ class Examination(NamedTuple):
     tensor_share: float = 0.0
     unsupported: str | None = None
     compared_with_triton: bool = False
-    triton_disagreement: str | None = None
+    triton_disagreement: str | None = None  # how Triton departs from the scan
+    triton_error: str | None = None
 
 
 @dataclass
@@ -54,10 +55,17 @@ def replay(impl: str, case: Case) -> str:
 
 def conclude(tallies: list[Tally], notes: list[str]) -> tuple[Step, list[Checked]]:
     results = [tally.checked() for tally in tallies]
+    seen = [each for tally in tallies for each in tally.seen.values()]
+    errors = {case: each.triton_error for tally in tallies for case, each in tally.seen.items() if each.triton_error}
+    if errors:
+        case, error = next(iter(errors.items()))
+        notes = [*notes, f"Triton raised on {len(errors)} of the cases, such as {case.name}: {error}"]
     if wrong := [each.impl for each in results if each.failures]:
         status, summary = Status.FAILED, f"wrong results from {', '.join(wrong)}"
     elif idle := [each.impl for each in results if not each.passed]:
         status, summary = Status.CANNOT_JUDGE, f"{', '.join(idle)} supported none of the cases"
+    elif errors and not any(each.compared_with_triton or each.triton_disagreement for each in seen):
+        status, summary = Status.CANNOT_JUDGE, "mamba_ssm is installed but ran no case, so Triton was not compared"
     else:
         status, summary = Status.PASSED, "; ".join(f"{each.impl} passed {each.passed} cases" for each in results)
     return Step("check", status, summary, [*notes, *_unsupported(tallies), *_disagreements(tallies)]), results
@@ -67,7 +75,8 @@ def _unsupported(tallies: list[Tally]) -> Iterator[str]:
     for tally in tallies:
         reasons = Counter(each.unsupported for each in tally.seen.values() if each.unsupported)
         if reasons:
-            yield f"{tally.impl} did not support {reasons.total()} cases, most often: {reasons.most_common(1)[0][0]}"
+            [(reason, _)] = reasons.most_common(1)
+            yield f"{tally.impl} did not support {reasons.total()} of the cases, most often: {reason}"
 
 
 def _disagreements(tallies: list[Tally]) -> Iterator[str]:

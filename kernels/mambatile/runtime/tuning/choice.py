@@ -46,6 +46,7 @@ def forget() -> None:
 
 @functools.lru_cache(maxsize=4096)
 def _remembered(space: Space, shape: Any, gpu: Gpu, place: str | None) -> records.Record | None:
+    """`place` is only part of the cache's key: it is much cheaper to get than the folder that it stands for."""
     return recorded(space, shape, gpu, records.cache_folder())
 
 
