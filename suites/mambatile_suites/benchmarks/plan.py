@@ -13,7 +13,7 @@ from mambatile_suites.benchmarks.configurations import Sources
 from mambatile_suites.benchmarks.job import Entry, Job
 from mambatile_suites.benchmarks.measure import skip_for
 from mambatile_suites.cases.case import Case
-from mambatile_suites.cases.grids import default_grid, select
+from mambatile_suites.cases.grids import default_grid, load, select
 from mambatile_suites.gate.baselines import find_baseline, gpu_folder, search_path
 from mambatile_suites.gate.model import Commit, Header, Run, Skip, Stack
 from mambatile_suites.gate.runfile import read_run
@@ -34,8 +34,8 @@ class Request:
 
 def plan(request: Request, device: torch.device, stack: Stack) -> tuple[Job, Run | None]:
     on_gpu = device.type == "cuda"
-    grid = request.grid or default_grid(on_gpu)
-    cases, card = select(grid, request.cases), nvml.describe(device)
+    asked = request.grid or default_grid(on_gpu)
+    (grid, _), cases, card = load(asked), select(asked, request.cases), nvml.describe(device)
     gated = list(dict.fromkeys(request.impls)) or [OURS]
     impls = gated if request.impls or not on_gpu else [*gated, *PEERS]
     planned = [(impl, case.name) for case in cases for impl in impls]

@@ -1,8 +1,10 @@
 """The named lists of cases that are benchmarked and tuned."""
 
 from collections.abc import Iterable
+from pathlib import Path
 
 from mambatile_suites.cases.case import Case
+from mambatile_suites.cases.gridfile import read_grid
 from mambatile_suites.status import CannotJudgeError
 
 
@@ -32,11 +34,19 @@ GRIDS = {
 }
 
 
+def load(grid: str) -> tuple[str, list[Case]]:
+    """The name and the cases of a built-in grid, or of a TOML file."""
+    if grid in GRIDS:
+        return grid, [Case.parse(name) for name in GRIDS[grid]]
+    if grid.lower().endswith(".toml"):
+        return read_grid(Path(grid).expanduser())
+    raise CannotJudgeError(f"There is no grid {grid!r}. Choose one of {', '.join(GRIDS)}, or your own FILE.toml.")
+
+
 def select(grid: str, names: Iterable[str] = ()) -> list[Case]:
     """The named cases if there are any, else the whole grid; in either case sorted, and each once."""
-    if grid not in GRIDS:
-        raise CannotJudgeError(f"There is no grid {grid!r}. Choose one of {', '.join(GRIDS)}.")
-    cases = {Case.parse(name) for name in list(names) or GRIDS[grid]}
+    _, whole = load(grid)
+    cases = {Case.parse(name) for name in names} or set(whole)
     return sorted(cases, key=lambda case: (case.heads, case.dstate, case.family, case.length))
 
 

@@ -16,7 +16,11 @@ Impls = Annotated[
 Cases = Annotated[list[str] | None, typer.Option("--case", metavar="NAME", help="Only this case. Repeatable.")]
 Grid = Annotated[
     str | None,
-    typer.Option(metavar="NAME", help="quick, published, models or smoke.", show_default="quick; smoke with no GPU"),
+    typer.Option(
+        metavar="NAME|FILE",
+        help="quick, published, models, smoke, or your own FILE.toml.",
+        show_default="quick; smoke with no GPU",
+    ),
 ]
 Baselines = Annotated[
     Path | None,

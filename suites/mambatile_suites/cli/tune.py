@@ -13,7 +13,7 @@ from mambatile_suites.status import Status
 
 def command(
     impls: options.Impls = None,
-    grid: Annotated[str, typer.Option(metavar="NAME", help="quick, published or models.")] = "quick",
+    grid: Annotated[str, typer.Option(metavar="NAME|FILE", help="quick, published, models or FILE.toml.")] = "quick",
     cases: options.Cases = None,
     force: Annotated[bool, typer.Option("--force", help="Search again where a record exists.")] = False,
     workers: Annotated[

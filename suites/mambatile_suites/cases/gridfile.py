@@ -1,0 +1,127 @@
+"""A user's own grid, from a small TOML file."""
+
+import difflib
+import itertools
+import json
+import math
+import re
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from mambatile_suites.cases.case import DECAYS, DTYPES, OPTIONS, PUBLISHED, SIZES, Case
+from mambatile_suites.status import CannotJudgeError
+
+PREFIX = "user-"  # no built-in grid starts so, and so a file named quick.toml cannot take quick's baseline
+MOST_CASES, MOST_BYTES = 2000, 2**20
+LETTERS = {size: letter for letter, size in SIZES.items()} | {"seed": "s"}
+WORDS = {
+    "dtype": {spelling: short for short, long in DTYPES.items() for spelling in (short, long)},
+    "decay": {decay: decay for decay in (PUBLISHED, *DECAYS)},
+    "options": {option: option for option in OPTIONS},
+}
+ALIASES = {"seqlen": "length", "nheads": "heads", "ngroups": "groups", "d_state": "dstate", "shape": "shapes"}
+DEFAULTS = {"batch": 1, "dtype": "bf16"}  # besides those of a Case
+EXAMPLE = 'cases = ["b1-l4096-h24-n128-bf16"], or a [[shapes]] table with length, heads and dstate'
+
+
+def read_grid(path: Path) -> tuple[str, list[Case]]:
+    """The name that the grid's baseline is stored under, and its cases."""
+    try:
+        table = _keys(_read(path), ["name", "cases", "shapes"])
+        cases = _named(table.get("cases", []))
+        for number, shape in enumerate(_each(table.get("shapes", [])), 1):
+            try:
+                cases += _expand(shape, MOST_CASES - len(cases))
+            except CannotJudgeError as error:
+                raise CannotJudgeError(f"In shape {number}: {error}") from None
+        if not cases:
+            raise CannotJudgeError(f"It has no case. Write {EXAMPLE}.")
+        return _folder_safe(table.get("name", path.stem)), cases
+    except CannotJudgeError as error:
+        raise CannotJudgeError(f"The grid {path} cannot be used. {error}") from None
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MOST_BYTES + 1)
+        if len(content) > MOST_BYTES:
+            raise CannotJudgeError(f"It is larger than the {MOST_BYTES // 2**20} MiB that a grid may be.")
+        # Windows PowerShell's `>` writes UTF-16.
+        return tomllib.loads(content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
+    except OSError as error:
+        raise CannotJudgeError(f"{error.strerror}.") from None
+    except UnicodeError:
+        raise CannotJudgeError("It is not UTF-8 text. Save it as UTF-8.") from None
+    except (ValueError, RecursionError) as error:
+        raise CannotJudgeError(f'It is not TOML: {error}. Text needs quotes, as in dtype = "bf16".') from None
+
+
+def _keys(table: dict[str, Any], known: list[str]) -> dict[str, Any]:
+    found = {}
+    for written, value in table.items():
+        key = ALIASES.get(written, written)
+        if key in LETTERS and key not in known:
+            raise CannotJudgeError(f"{written} stands outside a shape. Put the line [[shapes]] above it.")
+        if key not in known:
+            guess = "".join(f" Did you mean {each}?" for each in difflib.get_close_matches(key.lower(), known, 1))
+            raise CannotJudgeError(f"The key {written!r} is unknown.{guess} The keys here are {', '.join(known)}.")
+        if key in found:
+            raise CannotJudgeError(f"{key} is given twice, under two spellings. Keep one.")
+        found[key] = value
+    return found
+
+
+def _each(value: Any) -> list[Any]:
+    """One value may stand wherever a list may."""
+    return value if isinstance(value, list) else [value]
+
+
+def _named(names: Any) -> list[Case]:
+    if not all(isinstance(name, str) for name in _each(names)):
+        raise CannotJudgeError(f"cases holds something that is no name. Write {EXAMPLE}.")
+    return [Case.parse(name) for name in _each(names)]
+
+
+def _expand(shape: Any, room: int) -> list[Case]:
+    if not isinstance(shape, dict):
+        raise CannotJudgeError(f"{_shown(shape)} is no table. Write {EXAMPLE}.")
+    table = DEFAULTS | _keys(shape, [*LETTERS, *WORDS, "cases"])
+    named = _named(table.pop("cases", []))  # TOML gives a line at the end of the file to the last table
+    if lacking := [key for key in ("length", "heads", "dstate") if key not in table]:
+        raise CannotJudgeError(f"It lacks {' and '.join(lacking)}. Give a number or a list of numbers.")
+    options = [_word("options", option) for option in _each(table.pop("options", []))]
+    if empty := [key for key, values in table.items() if values == []]:
+        raise CannotJudgeError(f"{empty[0]} is an empty list, which leaves no case. Give it a value.")
+    axes = [[_word(key, value) for value in _each(values)] for key, values in table.items()]
+    if (count := math.prod(map(len, axes))) > room:
+        raise CannotJudgeError(f"Its lists make {count} cases, and a grid may have {MOST_CASES} in all. Shorten them.")
+    return named + [Case.parse("-".join([*words, *options])) for words in itertools.product(*axes)]
+
+
+def _word(key: str, value: Any) -> str:
+    """The value as a part of a case's name."""
+    if key in WORDS:
+        if isinstance(value, str) and value in WORDS[key]:
+            return WORDS[key][value]
+        raise CannotJudgeError(f"{key} has {_shown(value)}. Choose from {', '.join(WORDS[key])}.")
+    least = 0 if key == "seed" else 1
+    if type(value) is not int or not least <= value < 10**12:
+        raise CannotJudgeError(f"{key} has {_shown(value)}. Give whole numbers from {least} up, without quotes.")
+    return f"{LETTERS[key]}{value}"
+
+
+def _shown(value: Any) -> str:
+    return json.dumps(value, default=str)[:60]  # spelled as in TOML, for the most part
+
+
+def _folder_safe(name: Any) -> str:
+    # Dropping other alphabets' letters would give different grids one baseline.
+    words = re.findall("[a-z0-9]+", name.lower()) if isinstance(name, str) and name.isascii() else []
+    if not 0 < len("-".join(words)) <= 60:
+        raise CannotJudgeError(
+            f'Its name, {name!r}, cannot name a baseline. Put name = "my-shapes" on its first line, '
+            "with up to 60 ASCII letters, digits and hyphens."
+        )
+    return PREFIX + "-".join(words)
