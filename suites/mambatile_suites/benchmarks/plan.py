@@ -17,6 +17,7 @@ from mambatile_suites.cases.grids import default_grid, load, select
 from mambatile_suites.gate.baselines import find_baseline, gpu_folder, search_path
 from mambatile_suites.gate.model import Commit, Header, Run, Skip, Stack
 from mambatile_suites.gate.runfile import read_run
+from mambatile_suites.gate.shards import split
 from mambatile_suites.gate.verdict import restrict
 from mambatile_suites.implementations import OURS, UnavailableError, resolve_for_timing
 
@@ -30,19 +31,23 @@ class Request:
     baseline: Path | None
     tuned: bool
     out: Path
+    shard: str | None = None  # "I/N"
+    baseline_stack: str | None = None
 
 
 def plan(request: Request, device: torch.device, stack: Stack) -> tuple[Job, Run | None]:
     on_gpu = device.type == "cuda"
     asked = request.grid or default_grid(on_gpu)
     (grid, _), cases, card = load(asked), select(asked, request.cases), nvml.describe(device)
+    narrowed = bool(request.impls or request.cases)
+    shard, cases = (None, cases) if request.shard is None else split(cases, request.shard, narrowed)
     gated = list(dict.fromkeys(request.impls)) or [OURS]
     impls = gated if request.impls or not on_gpu else [*gated, *PEERS]
     planned = [(impl, case.name) for case in cases for impl in impls]
 
-    path = request.baseline or find_baseline(request.baselines, card.name, stack.name, grid)
+    path = request.baseline or find_baseline(request.baselines, card.name, request.baseline_stack or stack.name, grid)
     base = read_run(path) if path else None
-    if base and (request.impls or request.cases):
+    if base and (narrowed or shard):  # `merge` looks for the cases that have vanished from all shards
         base = restrict(base, planned)
         base = base if base.measurements or request.baseline else None
     # A record names the stack that it is valid for, so those beside any stack's baselines are worth a look.
@@ -53,7 +58,7 @@ def plan(request: Request, device: torch.device, stack: Stack) -> tuple[Job, Run
 
     outcomes = [_entry(impl, case, device, sources, impl in gated) for case in cases for impl in impls]
     skipped = [each for each in outcomes if isinstance(each, Skip)]
-    header = Header(grid, planned, gated, card, stack, _commit(), skipped=skipped)
+    header = Header(grid, planned, gated, card, stack, _commit(), skipped=skipped, shard=shard)
     return Job([each for each in outcomes if isinstance(each, Entry)], header, request.out), base
 
 

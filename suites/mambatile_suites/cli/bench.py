@@ -18,9 +18,11 @@ def command(
     impls: options.Impls = None,
     grid: options.Grid = None,
     cases: options.Cases = None,
+    shard: options.Shard = None,
     out: Annotated[Path, typer.Option(metavar="FILE", help="The run file to write.")] = DEFAULT_RUN,
     baselines: options.Baselines = None,
     baseline: options.Baseline = None,
+    baseline_stack: options.BaselineStack = None,
     tuned: options.Tuned = False,
     require_gpu: options.RequireGpu = False,
 ) -> Status:
@@ -31,7 +33,8 @@ def command(
 
     stack = current_stack()
     print(*stack_lines(stack), sep="\n", flush=True)
-    job, _ = plan(Request(impls or [], grid, cases or [], baselines, baseline, tuned, out), device, stack)
+    request = Request(impls or [], grid, cases or [], baselines, baseline, tuned, out, shard, baseline_stack)
+    job, _ = plan(request, device, stack)
     precompile(job.entries, device)
     time_job(job)
     run = read_run(out)

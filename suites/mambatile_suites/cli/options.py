@@ -32,6 +32,14 @@ Baseline = Annotated[
     Path | None,
     typer.Option(metavar="FILE", help="The baseline.", show_default="the stored one for this GPU, stack and grid"),
 ]
+BaselineStack = Annotated[
+    str | None, typer.Option(metavar="NAME", help="Use this stack's stored baseline.", show_default="the run's own")
+]
+RequireBaseline = Annotated[bool, typer.Option("--require-baseline", help="Exit 2 where a gated case has no baseline.")]
+Shard = Annotated[
+    str | None, typer.Option(metavar="I/N", help="Measure only part I of N. `mambatile merge` joins the parts.")
+]
+OutFolder = Annotated[Path, typer.Option(metavar="DIR", help="For run.json and the reports.")]
 Tuned = Annotated[bool, typer.Option("--tuned", help="Run what `mambatile tune` found, not the stored configurations.")]
 RequireGpu = Annotated[bool, typer.Option("--require-gpu", help="Exit 2 where there is no usable GPU.")]
 Examples = Annotated[int, typer.Option(min=0, metavar="N", help="How many shapes to draw, besides the fixed cases.")]

@@ -3,17 +3,16 @@
 import tempfile
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
-
-import typer
+from typing import TYPE_CHECKING
 
 from mambatile_suites.cli import options
 from mambatile_suites.cli.compare import DEFAULT_THRESHOLD, Threshold, parse_threshold
 from mambatile_suites.compilation.step import compile_step
 from mambatile_suites.equivalence.display import print_check
 from mambatile_suites.gate.merge import replace_measurements
-from mambatile_suites.gate.model import Run, Step
-from mambatile_suites.gate.runfile import DEFAULT_RUN, read_run, rewrite_header
+from mambatile_suites.gate.model import Checked, Step
+from mambatile_suites.gate.required import require_baseline_in
+from mambatile_suites.gate.runfile import DEFAULT_RUN, read_run
 from mambatile_suites.gate.verdict import Verdict, accept_command, judge
 from mambatile_suites.gate.wording import listed
 from mambatile_suites.machine import usable_device
@@ -30,17 +29,17 @@ def command(
     impls: options.Impls = None,
     grid: options.Grid = None,
     cases: options.Cases = None,
-    out: Annotated[Path, typer.Option(metavar="DIR", help="For run.json and the reports.")] = DEFAULT_RUN.parent,
+    shard: options.Shard = None,
+    out: options.OutFolder = DEFAULT_RUN.parent,
     baselines: options.Baselines = None,
     baseline: options.Baseline = None,
+    baseline_stack: options.BaselineStack = None,
     threshold: Threshold = DEFAULT_THRESHOLD,
     tuned: options.Tuned = False,
     examples: options.Examples = options.EXAMPLES,
     seed: options.Seed = 0,
     require_gpu: options.RequireGpu = False,
-    require_baseline: Annotated[
-        bool, typer.Option("--require-baseline", help="Exit 2 where a gated case has no baseline.")
-    ] = False,
+    require_baseline: options.RequireBaseline = False,
 ) -> Status:
     """Check the numbers, time the kernels against the peers and the baseline, and write the reports.
 
@@ -53,19 +52,24 @@ def command(
     stack, path, named = current_stack(), out / DEFAULT_RUN.name, list(dict.fromkeys(impls or []))
     print(*stack_lines(stack), sep="\n", flush=True)
     out.mkdir(parents=True, exist_ok=True)
-    job, base = plan.plan(plan.Request(named, grid, cases or [], baselines, baseline, tuned, path), device, stack)
+    request = plan.Request(named, grid, cases or [], baselines, baseline, tuned, path, shard, baseline_stack)
+    job, base = plan.plan(request, device, stack)
 
-    step, checked = suite.check(suite.Request(named, [], examples, seed, options.CASE_SECONDS), device)
-    print_check(step, checked)
-    steps = [step]
-    if device.type == "cpu" and not named:  # on a GPU the kernels are about to be compiled for real
-        steps.append(compile_step(baselines))
+    steps, checked = list[Step](), list[Checked]()
+    if job.header.shard and job.header.shard.index > 1:
+        print("The equivalence suite is left to shard 1. Each benchmark's output is still checked here.", flush=True)
+    else:
+        step, checked = suite.check(suite.Request(named, [], examples, seed, options.CASE_SECONDS), device)
+        print_check(step, checked)
+        steps.append(step)
+        if device.type == "cpu" and not named:  # on a GPU the kernels are about to be compiled for real
+            steps.append(compile_step(baselines))
 
     process.precompile(job.entries, device)
     process.time_job(replace(job, header=replace(job.header, checked=checked, steps=steps)))
     _measure_suspects_again(job, judge(read_run(path), base, share))
     if require_baseline:
-        _require_baseline(path, base, accept_command(path, baselines))
+        require_baseline_in(path, base, accept_command(path, baselines), baseline_stack)
 
     run = read_run(path)
     verdict = judge(run, base, share, accept=accept_command(path, baselines))
@@ -87,13 +91,3 @@ def _measure_suspects_again(job: "Job", verdict: Verdict) -> None:
         second = Path(folder, job.out.name)
         time_job(replace(job, entries=[entry for entry in job.entries if entry.case.name in cases], out=second))
         replace_measurements(job.out, second)
-
-
-def _require_baseline(path: Path, base: Run | None, accept: str) -> None:
-    run = read_run(path)
-    if ungated := [f"{impl} on {case}" for impl, case in judge(run, base).without_baseline]:
-        header = run.header
-        where = f"{header.device.name}, the stack {header.stack.name} and the grid {header.grid}"
-        summary = f"--require-baseline, but there is none for {listed(ungated) if base else where}"
-        step = Step("baseline", Status.CANNOT_JUDGE, summary, [f"Review a run without that flag, then: {accept}"])
-        rewrite_header(path, replace(header, steps=[*header.steps, step]))

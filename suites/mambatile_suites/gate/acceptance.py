@@ -13,6 +13,8 @@ from mambatile_suites.status import Status
 
 def objections(run: Run, threshold: float) -> Iterator[tuple[Status, str]]:
     """Why this run is wrong, incomplete or inconclusive. Being slower than the last baseline is no objection."""
+    if shard := run.header.shard:
+        yield Status.CANNOT_JUDGE, f"it is only the shard {shard}; accept what `mambatile merge` makes of all shards"
     for finding in judge(run, None).findings:
         if finding.status != Status.PASSED:
             yield finding.status, finding.summary

@@ -127,6 +127,27 @@ class Acceptance:
 
 
 @dataclass(frozen=True)
+class Shard:
+    """Marks a run as one part of a grid."""
+
+    index: int  # from 1
+    count: int
+    cases: list[str]  # of all shards together, in order
+    narrowed: bool  # by --impl or --case, so that the whole answers for only a part of its baseline
+
+    def __str__(self) -> str:
+        return f"{self.index}/{self.count}"
+
+
+@dataclass(frozen=True)
+class Machine:
+    """What a merged run keeps of each shard, so that a case is judged by the machine that measured it."""
+
+    cases: list[str]
+    calibration: Calibration | None
+
+
+@dataclass(frozen=True)
 class Header:
     """What we add to pytest-benchmark's JSON, under the key "mambatile" beside the format version."""
 
@@ -141,6 +162,8 @@ class Header:
     checked: list[Checked] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
     accepted: Acceptance | None = None
+    shard: Shard | None = None
+    machines: list[Machine] = field(default_factory=list)  # by shard, in a merged run
 
 
 @dataclass(frozen=True)

@@ -68,9 +68,13 @@ def parse_run(document: dict[str, Any], path: Path) -> Run:
 
 def _header(value: Any) -> Header:
     header: Header = decoder(Header)(value, KEY)
-    if header.calibration:
-        _require_times(header.calibration.copy_seconds, f"{KEY}.calibration.copy_seconds")
-        _require_times(header.calibration.matmul_seconds, f"{KEY}.calibration.matmul_seconds")
+    machines = {f"{KEY}.machines[{index}]": each.calibration for index, each in enumerate(header.machines)}
+    for place, calibration in ({KEY: header.calibration} | machines).items():
+        if calibration:
+            _require_times(calibration.copy_seconds, f"{place}.calibration.copy_seconds")
+            _require_times(calibration.matmul_seconds, f"{place}.calibration.matmul_seconds")
+    if shard := header.shard:
+        require(1 <= shard.index <= shard.count <= len(shard.cases), str(shard), f"{KEY}.shard", "a shard of its cases")
     return header
 
 

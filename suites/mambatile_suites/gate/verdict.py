@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from mambatile_suites.gate import machine
 from mambatile_suites.gate.changes import Change, changes
+from mambatile_suites.gate.drifts import Group, by_machine
 from mambatile_suites.gate.findings import Finding, Pair, completeness, correctness
 from mambatile_suites.gate.model import Run
 from mambatile_suites.gate.rows import Row, pair_up, row_findings
@@ -54,18 +54,28 @@ def judge(new: Run, base: Run | None, threshold: float = THRESHOLD, *, accept: s
     if base and not comparable:
         summary = f"the baseline is from {base.header.device.name} and this run from {new.header.device.name}"
         findings.append(Finding(Status.CANNOT_JUDGE, summary, details=["Times compare only on one model of GPU."]))
-    drift = machine.drift(new.header.calibration, comparable.header.calibration, threshold) if comparable else None
-    rows = pair_up(new, comparable, drift, threshold)
+    if base and base.header.shard and base.header.shard != new.header.shard:
+        summary = f"the baseline is only the shard {base.header.shard} of a run"
+        findings.append(Finding(Status.CANNOT_JUDGE, summary, details=["Join its shards first: mambatile merge"]))
+    groups = by_machine(new, comparable, threshold)
+    judged = {
+        (row.impl, row.case): (row, group.drift)
+        for group in groups
+        for row in pair_up(replace(new, measurements=group.measurements), comparable, group.drift, threshold)
+    }
+    rows = [judged[each.impl, each.case][0] for each in new.measurements]
     for row in sorted(rows, key=lambda row: -row.timing.ratio.value if row.timing else 0):
-        findings += row_findings(row, drift)
+        findings += row_findings(*judged[row.impl, row.case])
     findings += completeness(new)
     if comparable:
         findings += _coverage(new, comparable, {(each.impl, each.case) for each in findings})
     findings.sort(key=lambda each: list(LABELS).index(each.status))
 
     status = worst(each.status for each in findings)
-    notes = list(_notes(new, comparable, rows, drift)) if comparable else []
-    ungated = status == Status.PASSED and any(row.gated and row.base is None for row in rows)
+    notes = list(_notes(new, comparable, rows, groups)) if comparable else []
+    if shard := new.header.shard:
+        notes.append(f"This is the shard {shard}. `mambatile merge` gives the verdict on the whole grid.")
+    ungated = status == Status.PASSED and not shard and any(row.gated and row.base is None for row in rows)
     return Verdict(
         status=status,
         headline=one_line(_headline(status, new, base, rows, findings, threshold)),
@@ -115,10 +125,9 @@ def _coverage(new: Run, base: Run, explained: set[Pair]) -> Iterator[Finding]:
             yield Finding(Status.CANNOT_JUDGE, f"the run and the baseline have no case of {impl} in common", impl)
 
 
-def _notes(new: Run, base: Run, rows: list[Row], drift: machine.Drift | None) -> Iterator[str]:
+def _notes(new: Run, base: Run, rows: list[Row], groups: list[Group]) -> Iterator[str]:
     if new.header.stack.name != base.header.stack.name:
         yield f"The stack differs: the baseline ran on {base.header.stack.name}, this run on {new.header.stack.name}."
-    yield str(drift) if drift else "The runs share no calibration, so a slower machine would look like slower code."
     if added := [f"{row.impl} on {row.case}" for row in rows if row.gated and row.base is None]:
         yield f"Not in the baseline, so speed not gated: {listed(added)}."
     now = {(row.impl, row.case) for row in rows}
@@ -127,6 +136,11 @@ def _notes(new: Run, base: Run, rows: list[Row], drift: machine.Drift | None) ->
     for impl, count in lost.items():
         if impl not in gated:
             yield f"{impl} was not measured on {counted(count, 'case')} of the baseline."
+    compared = {row.case for row in rows if row.base}
+    for group in groups:  # last, because a fleet has many and reports cut the list short
+        if any(each.case in compared for each in group.measurements):
+            text = str(group.drift or "The runs share no calibration, so a slower machine would look like slower code.")
+            yield f"For {group.label}: {text}" if group.label else text
 
 
 def _headline(
@@ -145,4 +159,5 @@ def _headline(
         tally = Counter(row.outcome or "new, speed not gated" for row in gated)
         text = f"no slowdown beyond {100 * threshold:g}% ({', '.join(f'{n} {word}' for word, n in tally.items())})"
     on_cpu = " No GPU speed was measured: this ran on a CPU." if new.header.device.kind == "cpu" else ""
-    return f"{LABELS[status]}: {text}.{on_cpu}"
+    part = f" (shard {new.header.shard} only)" if new.header.shard else ""
+    return f"{LABELS[status]}{part}: {text}.{on_cpu}"

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from statistics import geometric_mean, median
 
+from mambatile_suites.gate.drifts import machine_of
 from mambatile_suites.gate.findings import PEERS, fault
 from mambatile_suites.gate.model import Measurement, Run
 from mambatile_suites.gate.timing import disturbance
@@ -78,9 +79,9 @@ def caveats(run: Run) -> list[str]:
     return notes
 
 
-def copy_bandwidth(run: Run) -> float | None:
-    """Bytes per second, read plus written, that this run's calibration reached."""
-    calibration = run.header.calibration
+def copy_bandwidth(run: Run, case: str = "") -> float | None:
+    """Bytes per second, read plus written, that the calibration reached on the machine that measured the case."""
+    _, calibration = machine_of(run.header, case)
     if calibration is None or calibration.copy_bytes <= 0:
         return None
     return calibration.copy_bytes / median(calibration.copy_seconds)

@@ -101,9 +101,9 @@ def _ways(measured: dict[str, Measurement]) -> str:
 
 
 def floor_distances(run: Run) -> Table:
-    measured, bandwidth = by_impl(run), copy_bandwidth(run)
+    measured = by_impl(run)
     sizes = {each.case: each.details.floor_bytes for each in run.measurements if each.details.floor_bytes > 0}
-    floors = {case: size / bandwidth for case, size in sizes.items()} if bandwidth else {}
+    floors = {case: size / bandwidth for case, size in sizes.items() if (bandwidth := copy_bandwidth(run, case))}
 
     def distance(each: Measurement | None, floor: float) -> str:
         return NONE if each is None or fault(each) else f"{median(each.seconds) / floor:.1f}x"
