@@ -9,11 +9,13 @@ from pathlib import Path
 from packaging.requirements import Requirement
 
 from mambatile_reference.peers import PEERS
-from mambatile_suites.stacks.locks import Flavour, Pin, lock_names, lock_path, read_lock
+from mambatile_suites.stacks.locks import DEFAULT, Flavour, Pin, lock_names, lock_path, read_lock
 from mambatile_suites.stacks.request import Request
 from mambatile_suites.status import CannotJudgeError
 
 LATEST = "latest"
+FILES = "files"  # no torch: enough for the commands that read run files alone
+FILES_NEED = ["jinja2", "numpy", "packaging", "rich", "typer"]
 PEER_VERSIONS = {peer.distribution: peer.version for peer in PEERS.values()}
 
 
@@ -36,7 +38,12 @@ class Plan:
 
 
 def make_plan(request: Request, flavour: Flavour, root: Path) -> Plan:
-    overrides = request.overrides
+    overrides, python = request.overrides, f"py{sys.version_info.major}.{sys.version_info.minor}"
+    if request.stack == FILES:
+        if overrides:
+            raise CannotJudgeError(f"--stack {FILES} runs no kernel, so it cannot go with --with.")
+        locked = limits(read_lock(lock_path(DEFAULT, "cpu")), set())
+        return Plan(f"{FILES}-{python}", [Step("what judging needs", FILES_NEED, constraints=locked)], floating=False)
     # Another torch brings other CUDA libraries. Leave the stack's own out, rather than download both.
     own_torch = "torch" in overrides
     left_out = {"mambatile", *PEER_VERSIONS, *(["torch"] if own_torch else [])}
@@ -61,7 +68,7 @@ def make_plan(request: Request, flavour: Flavour, root: Path) -> Plan:
             Step("what mambatile needs and that lock lacks", needs, constraints=limits(pins, left_out)),
         ]
     else:
-        choices = ", ".join([*lock_names(), LATEST])
+        choices = ", ".join([*lock_names(), LATEST, FILES])
         raise CannotJudgeError(f"--stack {name!r} is neither a stack nor a file. Give {choices}, or a lock's path.")
 
     # One call each, torch first, so that a Triton can be forced on a torch that asks for another.
@@ -73,7 +80,7 @@ def make_plan(request: Request, flavour: Flavour, root: Path) -> Plan:
         steps += [peer_step(peer, line) for peer, line in peers.items()]
     steps.append(Step("mambatile", [f"--editable {root.as_uri()}"], ["--no-deps", "--no-build-isolation"]))
 
-    parts = [name, flavour, f"py{sys.version_info.major}.{sys.version_info.minor}"]
+    parts = [name, flavour, python]
     if overrides:
         parts.append(f"with-{digest(*sorted(pin.line for pin in overrides.values()))}")
     floating = name == LATEST or any(pin.version is None for pin in (*pins, *overrides.values()))

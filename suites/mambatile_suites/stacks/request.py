@@ -20,6 +20,7 @@ class Request:
     chosen: bool  # whether --stack or --with was given
     no_gpu: bool
     require_gpu: bool
+    wait_for_gpu: bool
     rest: list[str]  # for the command
 
 
@@ -30,11 +31,12 @@ def parse_request(arguments: Sequence[str]) -> Request:
     gpu = parser.add_mutually_exclusive_group()
     gpu.add_argument("--no-gpu", action="store_true")
     gpu.add_argument("--require-gpu", action="store_true")
+    parser.add_argument("--wait-for-gpu", action="store_true")
     options, rest = parser.parse_known_args(arguments)
     overrides = {pin.name: pin for text in options.overrides for pin in override_pins(text)}
     chosen = options.stack is not None or bool(overrides)
     stack = DEFAULT if options.stack is None else options.stack
-    return Request(stack, overrides, chosen, options.no_gpu, options.require_gpu, rest)
+    return Request(stack, overrides, chosen, options.no_gpu, options.require_gpu, options.wait_for_gpu, rest)
 
 
 def override_pins(text: str) -> list[Pin]:

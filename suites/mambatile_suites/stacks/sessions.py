@@ -6,24 +6,28 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import nox
 
 from mambatile_suites.stacks.environment import present_python, say, stack_python
-from mambatile_suites.stacks.plan import make_plan
+from mambatile_suites.stacks.plan import FILES, make_plan
 from mambatile_suites.stacks.request import Request, choose_flavour, parse_request, require_gpu
+from mambatile_suites.stacks.turns import gpu_turn
 from mambatile_suites.status import CannotJudgeError, Status
 
 SOURCE_ROOTS = ("kernels", "reference", "suites")
 GPU_COMMANDS = ("run", "check", "tune", "bench")
+FILE_COMMANDS = ("merge", "compare", "accept", "report")
 
 
 def run_mambatile(session: nox.Session, command: str) -> None:
     """`mambatile COMMAND`, with the arguments that do not choose the stack."""
     with exit_status():
         request = parse_request(session.posargs)
+        if request.stack == FILES and command not in FILE_COMMANDS:
+            raise CannotJudgeError(f"--stack {FILES} has no torch. It serves only {', '.join(FILE_COMMANDS)}.")
         python = prepare(session, request, uses_gpu=command in GPU_COMMANDS)
         # A Python that dies while importing exits with 1, which would read as "wrong or slower".
         if execute(
@@ -75,9 +79,10 @@ def prepare(session: nox.Session, request: Request, *, uses_gpu: bool) -> Path:
 
 def finish(python: Path, commands: list[list[str]], request: Request) -> None:
     statuses = []
-    for command in commands:
-        say(shlex.join(command))
-        statuses.append(execute(python, command, request))
+    with gpu_turn() if request.wait_for_gpu else nullcontext():
+        for command in commands:
+            say(shlex.join(command))
+            statuses.append(execute(python, command, request))
     status = next(filter(None, statuses), 0)
     if not 0 <= status <= 255:  # a signal, or a crash on Windows
         raise CannotJudgeError(f"The command was killed (status {status}). Did the machine run out of memory?")

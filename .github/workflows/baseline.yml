@@ -1,0 +1,100 @@
+name: Propose a baseline
+
+on:
+  workflow_dispatch:
+    inputs:
+      grid:
+        description: The grid to measure
+        type: choice
+        options: [quick, published, models]
+      reason:
+        description: Why the baseline moves
+        type: string
+        required: true
+      allow-fewer:
+        description: Drop measurements that only the present baseline has
+        type: boolean
+        default: false
+
+permissions: {}
+
+concurrency:
+  group: baseline-${{ github.ref }}-${{ inputs.grid }}
+
+jobs:
+  grid:
+    name: Measure
+    uses: ./.github/workflows/gpu-grid.yml # zizmor: ignore[self-repository] actionlint 1.7.12 rejects $/
+    with:
+      grid: ${{ inputs.grid }}
+      blocking: false # a slower run may be proposed; `accept` refuses a wrong, incomplete or noisy one
+    permissions:
+      contents: read
+
+  accept:
+    name: Accept
+    needs: grid
+    runs-on: ubuntu-24.04
+    timeout-minutes: 10
+    permissions:
+      contents: read
+    steps:
+      - uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@a309ff8b426b58ec0e2a45f0f869d46889d02405 # v6.2.0
+        with:
+          python-version: "3.12"
+      - run: python -m pip install --quiet --constraint suites/stacks/disclosed-cpu.txt nox
+      - uses: actions/download-artifact@3e5f45b2cfb9172054b4087a40e8e0b5a5461e7c # v8.0.1
+        with:
+          name: report-disclosed-${{ inputs.grid }}
+          path: results
+      - name: Accept the run
+        env:
+          REASON: ${{ inputs.reason }}
+          FEWER: ${{ inputs.allow-fewer && 'yes' || '' }}
+        run: |
+          nox -s accept -- --stack files results/run.json "--reason=$REASON" ${FEWER:+--allow-fewer}
+          git add baselines
+          git diff --cached > results/baseline.patch
+      - uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7.0.1
+        with:
+          name: proposal
+          path: |
+            results/baseline.patch
+            results/summary.md
+          overwrite: true
+
+  # It runs only git and gh, so the token that can write never meets an installed package.
+  propose:
+    name: Open the pull request
+    needs: accept
+    runs-on: ubuntu-24.04
+    timeout-minutes: 5
+    permissions:
+      contents: write # for the branch
+      pull-requests: write # for the pull request
+    steps:
+      - uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
+        with:
+          persist-credentials: false
+      - uses: actions/download-artifact@3e5f45b2cfb9172054b4087a40e8e0b5a5461e7c # v8.0.1
+        with:
+          name: proposal
+          path: results
+      - name: Push a branch and propose it
+        env:
+          GH_TOKEN: ${{ github.token }}
+          TITLE: Move the baseline of the ${{ inputs.grid }} grid
+          REASON: ${{ inputs.reason }}
+          BRANCH: baseline/${{ inputs.grid }}-${{ github.run_id }}-${{ github.run_attempt }}
+        run: |
+          git switch --create "$BRANCH"
+          git apply --index --include='baselines/*' results/baseline.patch
+          git -c user.name='github-actions[bot]' -c user.email='41898282+github-actions[bot]@users.noreply.github.com' \
+            commit --message "$TITLE" --message "$REASON"
+          gh auth setup-git
+          git push origin "$BRANCH"
+          printf '%s\n\nAgainst the present baseline:\n\n' "$REASON" | cat - results/summary.md > results/body.md
+          gh pr create --base "$GITHUB_REF_NAME" --head "$BRANCH" --title "$TITLE" --body-file results/body.md

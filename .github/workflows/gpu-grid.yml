@@ -1,0 +1,110 @@
+# One grid on one stack: measured in shards on the self-hosted runners, then judged on a hosted one.
+# This is the only file that names a self-hosted runner. See docs/runners.md.
+name: GPU grid
+
+on:
+  workflow_call:
+    inputs:
+      grid:
+        type: string
+        required: true
+      stack:
+        type: string
+        default: disclosed
+      baseline-stack:
+        description: The stack whose stored baseline judges the run.
+        type: string
+        default: disclosed
+      blocking:
+        description: Whether a run that does not pass, or has no baseline, fails the workflow.
+        type: boolean
+        default: true
+
+permissions: {}
+
+env:
+  GRID: ${{ inputs.grid }}
+  STACK: ${{ inputs.stack }}
+  BASELINE_STACK: ${{ inputs.baseline-stack }}
+
+jobs:
+  measure:
+    name: Shard ${{ matrix.shard }}
+    if: >-
+      vars.GPU_RUNNER != '' &&
+      (contains(fromJSON('["push", "schedule", "workflow_dispatch"]'), github.event_name) ||
+      (github.event_name == 'pull_request' && github.event.pull_request.head.repo.full_name == github.repository))
+    strategy:
+      fail-fast: false
+      matrix:
+        shard: ${{ fromJSON(vars.GPU_SHARDS || '[1]') }}
+    runs-on: [self-hosted, linux, "${{ vars.GPU_RUNNER }}"]
+    timeout-minutes: 120
+    permissions:
+      contents: read
+    steps:
+      - uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
+        with:
+          persist-credentials: false
+      - name: Install nox
+        run: |
+          python3 -m venv "$RUNNER_TEMP/nox"
+          "$RUNNER_TEMP/nox/bin/pip" install --quiet --constraint suites/stacks/disclosed-cpu.txt nox
+          echo "$RUNNER_TEMP/nox/bin" >> "$GITHUB_PATH"
+      - name: Check and measure
+        continue-on-error: ${{ !inputs.blocking }}
+        env:
+          SHARD: ${{ matrix.shard }}/${{ strategy.job-total }}
+        # The stacks live outside the checkout, which every job wipes.
+        run: >-
+          nox -s run --envdir "$RUNNER_TOOL_CACHE/mambatile" -- --stack "$STACK" --require-gpu --wait-for-gpu
+          --grid "$GRID" --shard "$SHARD" --baseline-stack "$BASELINE_STACK"
+      - if: ${{ !cancelled() }}
+        uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7.0.1
+        with:
+          name: shard-${{ inputs.stack }}-${{ inputs.grid }}-${{ matrix.shard }}
+          path: results/run.json
+          overwrite: true
+          retention-days: 7
+
+  verdict:
+    name: Verdict
+    needs: measure
+    # Also after a shard has failed or was lost: `merge` says which.
+    if: ${{ !cancelled() && needs.measure.result != 'skipped' }}
+    runs-on: ubuntu-24.04
+    timeout-minutes: 10
+    permissions:
+      contents: read
+    steps:
+      - uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@a309ff8b426b58ec0e2a45f0f869d46889d02405 # v6.2.0
+        with:
+          python-version: "3.12"
+      - run: python -m pip install --quiet --constraint suites/stacks/disclosed-cpu.txt nox
+      - uses: actions/download-artifact@3e5f45b2cfb9172054b4087a40e8e0b5a5461e7c # v8.0.1
+        with:
+          pattern: shard-${{ inputs.stack }}-${{ inputs.grid }}-*
+          path: results/shards
+      - name: Merge and judge
+        id: merge
+        continue-on-error: ${{ !inputs.blocking }}
+        env:
+          REQUIRED: ${{ inputs.blocking && 'yes' || '' }}
+        run: >-
+          nox -s merge -- --stack files results/shards --out results/merged --summary results/merged/summary.md
+          --baseline-stack "$BASELINE_STACK" ${REQUIRED:+--require-baseline}
+      - name: Warn
+        if: ${{ !inputs.blocking && steps.merge.outcome == 'failure' }}
+        run: echo "::warning::The run did not pass, which blocks nothing here. The job summary says why."
+      - name: Show the report
+        if: ${{ !cancelled() }}
+        run: cat results/merged/summary.md >> "$GITHUB_STEP_SUMMARY"
+      - if: ${{ !cancelled() }}
+        uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7.0.1
+        with:
+          name: report-${{ inputs.stack }}-${{ inputs.grid }}
+          path: results/merged
+          overwrite: true
