@@ -31,7 +31,7 @@ def add_command(name: str) -> None:
     in_stack(name=name)(session)
 
 
-for command in ("run", "doctor", "check", "compile", "tune", "bench", "merge", "compare", "accept", "report"):
+for command in ("run", "doctor", "check", "compile", "tune", "bench", "merge", "compare", "versus", "accept", "report"):
     add_command(command)
 
 

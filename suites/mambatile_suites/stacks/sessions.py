@@ -18,7 +18,7 @@ from mambatile_suites.stacks.turns import gpu_turn
 from mambatile_suites.status import CannotJudgeError, Status
 
 SOURCE_ROOTS = ("kernels", "reference", "suites")
-GPU_COMMANDS = ("run", "check", "tune", "bench")
+GPU_COMMANDS = ("run", "check", "tune", "bench", "versus")
 FILE_COMMANDS = ("merge", "compare", "accept", "report")
 
 
@@ -37,7 +37,8 @@ def run_mambatile(session: nox.Session, command: str) -> None:
                 f"{python} cannot import mambatile's commands. Give it what they need: pip install -e ."
             )
         # The driver's word is not enough: the command also checks that torch can use the GPU.
-        flags = ["--require-gpu"] if request.require_gpu and command in ("run", "check", "bench") else []
+        flags = ["--require-gpu"] if request.require_gpu and command in GPU_COMMANDS and command != "tune" else []
+        say("Where a message says `mambatile COMMAND ARGUMENTS`, that is `nox -s COMMAND -- ARGUMENTS` here.")
         finish(python, [["python", "-m", "mambatile_suites", command, *flags, *request.rest]], request)
 
 

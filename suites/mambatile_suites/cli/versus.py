@@ -1,0 +1,58 @@
+"""`mambatile versus`: two commits or two environments, taking turns on one card."""
+
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from mambatile_suites.cli import options
+from mambatile_suites.cli.compare import DEFAULT_THRESHOLD, Threshold, parse_threshold
+from mambatile_suites.gate.findings import PEERS
+from mambatile_suites.gate.runfile import DEFAULT_RUN
+from mambatile_suites.gate.verdict import judge
+from mambatile_suites.report import write_reports
+from mambatile_suites.report.terminal import print_verdict
+from mambatile_suites.status import Status
+from mambatile_suites.versus.resources import compare_resources
+from mambatile_suites.versus.sides import HERE, open_side
+from mambatile_suites.versus.turns import take_turns
+
+OURS = "mambatile"
+SIDE = "A git revision, a virtual environment's folder, or . for the working tree in this environment."
+
+
+def command(
+    base: Annotated[str, typer.Argument(metavar="BASE", help=SIDE)],
+    new: Annotated[str, typer.Argument(metavar="NEW", help="Likewise.")] = HERE,
+    impls: options.Impls = None,
+    grid: options.Grid = None,
+    cases: options.Cases = None,
+    threshold: Threshold = DEFAULT_THRESHOLD,
+    out: Annotated[
+        Path, typer.Option(metavar="DIR", help="For each turn's run file and the reports.")
+    ] = DEFAULT_RUN.parent / "versus",
+    require_gpu: options.RequireGpu = False,
+) -> Status:
+    """Judge NEW against BASE with no stored baseline: versions, speed, error and compiled resources."""
+    share, tested = parse_threshold(threshold), [impl for impl in impls or [OURS] if impl not in PEERS]
+    modules = sorted({impl.partition(":")[0].partition(".")[0] if ":" in impl else OURS for impl in tested})
+    bench = [*(f"--impl={impl}" for impl in impls or []), *(f"--case={case}" for case in cases or [])]
+    if grid:  # a commit runs in another folder, and both sides must read one file
+        bench.append(f"--grid={Path(grid).resolve() if Path(grid).is_file() else grid}")
+    bench += ["--require-gpu"] * require_gpu
+
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        sides = open_side(base, Path(scratch, "base"), modules), open_side(new, Path(scratch, "new"), modules)
+        before, after = take_turns(sides, bench, out)
+        if OURS in modules:
+            step = compare_resources(sides, after.header.device)
+            after = replace(after, header=replace(after.header, steps=[step]))
+            print(*step.notes, sep="\n")
+
+    verdict = replace(judge(after, before, share), accept_command=None)
+    written = write_reports(after, verdict, out)
+    print_verdict(after, verdict)
+    print(f"Wrote {', '.join(map(str, written))}")
+    return verdict.status

@@ -1,0 +1,41 @@
+"""What the compiler makes of our kernels on each side."""
+
+import tempfile
+from pathlib import Path
+
+from mambatile_suites.compilation.judge import judge
+from mambatile_suites.compilation.resources import Resources
+from mambatile_suites.compilation.stored import read_stored
+from mambatile_suites.compilation.table import describe
+from mambatile_suites.compilation.targets import TARGETS, Row
+from mambatile_suites.gate.model import Device, Step
+from mambatile_suites.progress import Progress
+from mambatile_suites.status import Status
+from mambatile_suites.versus.sides import Side
+
+NAME = "compiled resources"
+WITHOUT_GPU = 90
+
+
+def compare_resources(sides: tuple[Side, Side], device: Device) -> Step:
+    """It explains and does not gate: here the times are known, and they decide."""
+    arch = int(device.capability.replace(".", "")) if device.capability else WITHOUT_GPU
+    if arch not in TARGETS:
+        return Step(NAME, Status.PASSED, f"not compared: the compile check has no target sm_{arch}")
+    rows = []
+    with Progress(f"Compiling for sm_{arch}", len(sides)) as progress:
+        for side in sides:
+            rows.append(_compiled(side, arch))
+            progress.advance(side.name)
+            if not rows[-1]:
+                return Step(NAME, Status.PASSED, f"not compared: `mambatile compile` fails for {side.name}")
+    changed = [describe(verdict) for verdict in judge(dict(rows[1]), rows[0]) if verdict.reasons]
+    return Step(NAME, Status.PASSED, f"{len(changed)} of {len(rows[1])} kernels changed on sm_{arch}", changed)
+
+
+def _compiled(side: Side, arch: int) -> dict[Row, Resources]:
+    with tempfile.TemporaryDirectory() as folder:
+        side.mambatile("compile", f"--target=sm_{arch}", "--baselines", folder, "--accept", "--reason=versus")
+        return {
+            row: used for path in Path(folder).rglob("*.json") for row, used in read_stored(path).rows(arch).items()
+        }

@@ -1,0 +1,52 @@
+"""Timing two sides in turns, and pooling each side's turns into one run."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from mambatile_suites.gate.findings import fault
+from mambatile_suites.gate.model import Measurement, Run
+from mambatile_suites.gate.runfile import read_run
+from mambatile_suites.progress import Progress
+from mambatile_suites.status import CannotJudgeError
+from mambatile_suites.versus.sides import Side
+
+# Mirrored, so that a card which warms up steadily favours neither side.
+ORDER = (0, 1, 1, 0)
+LABELS = ("base", "new")
+
+
+def take_turns(sides: tuple[Side, Side], options: list[str], out: Path) -> tuple[Run, Run]:
+    """Each turn is a `mambatile bench` of its own. All replay the configurations of the first."""
+    paths = [out.resolve() / f"turn-{turn}-{LABELS[index]}.json" for turn, index in enumerate(ORDER, 1)]
+    runs: tuple[list[Run], list[Run]] = ([], [])
+    with Progress("Taking turns", len(ORDER)) as progress:
+        for index, path in zip(ORDER, paths, strict=True):
+            path.unlink(missing_ok=True)  # an earlier comparison's must not stand in for a turn that fails
+            replay = [] if path == paths[0] else ["--baseline", str(paths[0])]
+            done = sides[index].mambatile("bench", *options, *replay, "--out", path)
+            if not path.exists():
+                raise CannotJudgeError(f"{sides[index].name} cannot be timed:\n{done.stderr.strip()[-2000:]}")
+            runs[index].append(read_run(path))
+            progress.advance(sides[index].name)
+    return pooled(*runs[0]), pooled(*runs[1])
+
+
+def pooled(first: Run, second: Run) -> Run:
+    """What either turn lacks is lacking, and what either got wrong is wrong."""
+    later = {(each.impl, each.case): each for each in second.measurements}
+    both = [_pool(each, later[each.impl, each.case]) for each in first.measurements if (each.impl, each.case) in later]
+    skipped = list(dict.fromkeys([*first.header.skipped, *second.header.skipped]))
+    return Run(first.date, replace(first.header, skipped=skipped), both)
+
+
+def _pool(first: Measurement, second: Measurement) -> Measurement:
+    one, two = first.details, second.details
+    details = replace(
+        two if fault(second) else one,
+        rounds=one.rounds + two.rounds,
+        eager_seconds=one.eager_seconds + two.eager_seconds,
+        sm_clock_mhz=one.sm_clock_mhz + two.sm_clock_mhz,
+        power_capped=one.power_capped or two.power_capped,
+        other_processes=max(one.other_processes, two.other_processes),
+    )
+    return replace(first, seconds=first.seconds + second.seconds, details=details)
