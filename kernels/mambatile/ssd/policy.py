@@ -10,6 +10,7 @@ from functools import lru_cache
 import torch
 
 from mambatile.runtime.launch import Gpu
+from mambatile.ssd.chunk_cumsum import CumsumConfig
 from mambatile.ssd.compute_out import OutConfig
 from mambatile.ssd.fwd_pass_state import StateConfig
 from mambatile.ssd.problem import Shape
@@ -26,11 +27,18 @@ def built_in(shape: Shape, gpu: Gpu) -> Config:
 
 
 def _hopper(shape: Shape, gpu: Gpu) -> Config:
-    state = StateConfig(dstate_tile=_state_tile(shape, gpu), latency=3, occupancy=2)
-    out = OutConfig(dstate_tile=64, latency=3, persistent=True, warps=8)
-    if shape.dtype != torch.bfloat16:  # tf32 operands are twice as large
-        return Config(Layout(chunk=64), fwd_pass_state=state, compute_out=replace(out, warps=4))
-    return Config(fwd_pass_state=state, compute_out=out)
+    tile = _state_tile(shape, gpu)
+    if shape.dtype != torch.bfloat16:  # tf32 operands are twice as large; not searched
+        state = StateConfig(dstate_tile=tile, latency=3, occupancy=2)
+        return Config(Layout(chunk=64), fwd_pass_state=state, compute_out=OutConfig(latency=3, persistent=True))
+    # Blocks that have a multiprocessor each can prefetch deeply. More than that overlap in pairs instead.
+    alone = _state_columns(shape) // tile <= gpu.multiprocessors
+    state = StateConfig(headdim_tile=tile, swap=True, latency=5 if alone else 3, occupancy=1 if alone else 2)
+    if shape.dstate > 256:
+        out = OutConfig(latency=3, occupancy=2)
+    else:
+        out = OutConfig(dstate_tile=128 if shape.dstate > 128 else 64, latency=3, persistent=True, warps=8)
+    return Config(Layout(), CumsumConfig(heads=4), state, out)
 
 
 def _blackwell(shape: Shape, gpu: Gpu) -> Config:
@@ -47,5 +55,9 @@ def _without_wide_tensor_cores(shape: Shape, gpu: Gpu) -> Config:
 
 def _state_tile(shape: Shape, gpu: Gpu) -> int:
     """The walk along the chunks is serial, so only narrower tiles can fill the GPU: the widest that nearly does."""
-    columns = shape.batch * shape.heads * -(-shape.headdim // 64) * shape.dstate
-    return next((tile for tile in (64, 32) if columns // tile >= 0.9 * gpu.multiprocessors), 16)
+    return next((tile for tile in (64, 32) if _state_columns(shape) // tile >= 0.9 * gpu.multiprocessors), 16)
+
+
+def _state_columns(shape: Shape) -> int:
+    """Of all states together, in columns of 64 elements."""
+    return shape.batch * shape.heads * -(-shape.headdim // 64) * shape.dstate
