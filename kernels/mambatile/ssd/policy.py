@@ -1,7 +1,7 @@
 """The built-in configurations: what runs where no tuning record matches.
 
-They have only been compiled: they are chosen to spill little and to keep the target's best tensor-core
-instruction.
+Hopper's are the winners of a search on an H100, put as rules. The other targets' have only been compiled:
+they are chosen to spill little and to keep the target's best tensor-core instruction.
 """
 
 from dataclasses import replace
@@ -27,10 +27,10 @@ def built_in(shape: Shape, gpu: Gpu) -> Config:
 
 
 def _hopper(shape: Shape, gpu: Gpu) -> Config:
+    if shape.dtype != torch.bfloat16:  # the winners for one float16 shape; float32 has the same tf32 products
+        state = StateConfig(dstate_tile=16, latency=3, occupancy=2)
+        return Config(Layout(), CumsumConfig(heads=4), state, OutConfig(dstate_tile=128, persistent=True, warps=8))
     tile = _state_tile(shape, gpu)
-    if shape.dtype != torch.bfloat16:  # tf32 operands are twice as large; not searched
-        state = StateConfig(dstate_tile=tile, latency=3, occupancy=2)
-        return Config(Layout(chunk=64), fwd_pass_state=state, compute_out=OutConfig(latency=3, persistent=True))
     # Blocks that have a multiprocessor each can prefetch deeply. More than that overlap in pairs instead.
     alone = _state_columns(shape) // tile <= gpu.multiprocessors
     state = StateConfig(headdim_tile=tile, swap=True, latency=5 if alone else 3, occupancy=1 if alone else 2)

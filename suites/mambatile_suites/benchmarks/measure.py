@@ -2,6 +2,7 @@
 
 import math
 import re
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -89,7 +90,10 @@ def kernel_seconds(entry: Entry, device: torch.device, calls: int = 3) -> dict[s
     with running(entry, device) as function, torch.no_grad():
         function(**inputs)
         torch.cuda.synchronize()
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        with (
+            warnings.catch_warnings(action="ignore", category=UserWarning),  # about cycles, of which we have one
+            torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile,
+        ):
             for _ in range(calls):
                 function(**inputs)
             torch.cuda.synchronize()

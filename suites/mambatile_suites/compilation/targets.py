@@ -12,6 +12,7 @@ CASES = (
     "b4-l16384-h8-n512-bf16-D-init",  # and its largest, which is the first to spill
     "b2-l3001-h24-n128-c256-bf16-D-z-bias-softplus",  # Mamba-2 130M, at a length that no tile divides
     "b2-l2048-h8-n64-fp32-D",  # tf32 products
+    "b4-l16384-h8-n128-fp16-D-init",  # float16 and tf32 products together
 )
 
 
