@@ -4,7 +4,6 @@ Hopper's are the winners of a search on an H100, put as rules. The other targets
 they are chosen to spill little and to keep the target's best tensor-core instruction.
 """
 
-from dataclasses import replace
 from functools import lru_cache
 
 import torch

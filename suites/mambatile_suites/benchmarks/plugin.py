@@ -26,6 +26,7 @@ class Bench:
 
     def __init__(self, job: Job) -> None:
         self.job, self.device = job, default_device()
+        self.profiling = self.device.type == "cuda"
         self.calibration = calibrate(self.device)
         self.results: dict[str, dict[str, Measurement | Skip]] = {}
         self.progress = Progress("Timing", len({entry.case for entry in job.entries}))
@@ -42,6 +43,9 @@ class Bench:
     def bench(self) -> Iterator["Bench"]:
         with self.progress:
             yield self
+
+    def pytest_keyboard_interrupt(self) -> None:
+        self.profiling = False  # whoever interrupted may not wait long for the file
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
         metafunc.parametrize(("impl", "case"), [(entry.impl, entry.case.name) for entry in self.job.entries])
@@ -74,7 +78,7 @@ class Bench:
 
     def _profile(self, entry: Entry) -> dict[str, float]:
         try:
-            return kernel_seconds(entry, self.device) if self.device.type == "cuda" else {}
+            return kernel_seconds(entry, self.device) if self.profiling else {}
         except Exception:  # an extra, which must not cost the measurements: the profiler may not be permitted
             return {}
 
