@@ -14,11 +14,9 @@ from mambatile_suites.benchmarks.job import Entry, Job
 from mambatile_suites.benchmarks.measure import skip_for
 from mambatile_suites.cases.case import Case
 from mambatile_suites.cases.grids import default_grid, load, select
-from mambatile_suites.gate.baselines import find_baseline, gpu_folder, search_path
+from mambatile_suites.gate.baselines import find_baseline, gpu_folder, read_baseline, search_path
 from mambatile_suites.gate.model import Commit, Header, Run, Skip, Stack
-from mambatile_suites.gate.runfile import read_run
 from mambatile_suites.gate.shards import split
-from mambatile_suites.gate.verdict import restrict
 from mambatile_suites.implementations import OURS, UnavailableError, resolve_for_timing
 
 
@@ -46,10 +44,8 @@ def plan(request: Request, device: torch.device, stack: Stack) -> tuple[Job, Run
     planned = [(impl, case.name) for case in cases for impl in impls]
 
     path = request.baseline or find_baseline(request.baselines, card.name, request.baseline_stack or stack.name, grid)
-    base = read_run(path) if path else None
-    if base and (narrowed or shard):  # `merge` looks for the cases that have vanished from all shards
-        base = restrict(base, planned)
-        base = base if base.measurements or request.baseline else None
+    # `merge` looks for the cases that have vanished from all shards.
+    base = read_baseline(path, planned if narrowed or shard else None, named=request.baseline is not None)
     # A record names the stack that it is valid for, so those beside any stack's baselines are worth a look.
     pattern = f"{gpu_folder(card.name)}/*/tuning"
     stored = [folder for root in search_path(request.baselines) for folder in sorted(root.glob(pattern))]

@@ -8,12 +8,11 @@ import typer
 
 from mambatile_suites.cli import options
 from mambatile_suites.cli.compare import DEFAULT_THRESHOLD, Threshold, parse_threshold
-from mambatile_suites.gate.baselines import find_baseline
-from mambatile_suites.gate.model import Header, Run
+from mambatile_suites.gate.baselines import find_baseline, read_baseline
 from mambatile_suites.gate.required import STEP, require_baseline_in
 from mambatile_suites.gate.runfile import DEFAULT_RUN, read_run, write_document
 from mambatile_suites.gate.shards import Part, join, read_part
-from mambatile_suites.gate.verdict import LABELS, accept_command, judge, restrict
+from mambatile_suites.gate.verdict import LABELS, accept_command, judge
 from mambatile_suites.gate.wording import one_line
 from mambatile_suites.report import markdown, write_reports
 from mambatile_suites.report.terminal import print_verdict
@@ -40,7 +39,8 @@ def command(
         share, parts = parse_threshold(threshold), _read_parts(shards, path)
         document, header = join(parts)
         stored = find_baseline(baselines, header.device.name, baseline_stack or header.stack.name, header.grid)
-        base = _read_baseline(baseline, stored, header, parts[0].shard.narrowed)
+        only = header.planned if parts[0].shard.narrowed else None
+        base = read_baseline(baseline or stored, only, named=baseline is not None)
     except CannotJudgeError as error:
         _append(summary, f"### {LABELS[Status.CANNOT_JUDGE]}\n\n{markdown.escape(str(error))}\n")
         raise CannotJudgeError(one_line(str(error))) from None
@@ -68,15 +68,6 @@ def _read_parts(given: list[Path], target: Path) -> list[Part]:
     if not others:
         raise CannotJudgeError(f"There is no shard in {', '.join(map(str, given))}. `--shard I/N` writes them.")
     return [read_part(path) for path in others]
-
-
-def _read_baseline(named: Path | None, stored: Path | None, header: Header, narrowed: bool) -> Run | None:
-    path = named or stored
-    base = read_run(path) if path else None
-    if base and narrowed:
-        base = restrict(base, header.planned)
-        return base if base.measurements or named else None
-    return base
 
 
 def _append(path: Path | None, text: str) -> None:

@@ -3,6 +3,10 @@
 import re
 from pathlib import Path
 
+from mambatile_suites.gate.findings import Pair
+from mambatile_suites.gate.model import Run
+from mambatile_suites.gate.runfile import read_run
+from mambatile_suites.gate.verdict import restrict
 from mambatile_suites.status import CannotJudgeError
 
 LOCAL = Path("baselines")
@@ -33,3 +37,15 @@ def baseline_path(folder: Path, device_name: str, stack_name: str, grid: str) ->
 def find_baseline(explicit: Path | None, device_name: str, stack_name: str, grid: str) -> Path | None:
     candidates = (baseline_path(folder, device_name, stack_name, grid) for folder in search_path(explicit))
     return next((path for path in candidates if path.is_file()), None)
+
+
+def read_baseline(path: Path | None, only: list[Pair] | None, *, named: bool) -> Run | None:
+    """The baseline, or its part for a run of `only` some cases.
+
+    A stored one that has none of those is no baseline. One that the user named stays, so that this is an error.
+    """
+    base = read_run(path) if path else None
+    if base is None or only is None:
+        return base
+    part = restrict(base, only)
+    return part if part.measurements or named else None
