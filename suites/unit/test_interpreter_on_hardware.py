@@ -63,34 +63,39 @@ def approximate_operations(a, b, out):
     ct.store(out, (12, 0), batched.reshape((S, S)))
 
 
+def put(out, row, tile, order="C"):
+    ct.store(out, (row, 0), tile, order=order, allow_tma=False)
+
+
 @ct.kernel
 def indexing_operations(a, b, out):
-    x, y = ct.load(a, (0, 0), (S, S), order=(1, 0), allow_tma=False), ct.load(b, (0, 0), (S, S))
+    """Split into teams of warps by tileiras 13.4, this hangs an H100. So it has no bulk copies, and occupancy 2."""
+    x, y = ct.load(a, (0, 0), (S, S), order=(1, 0), allow_tma=False), ct.load(b, (0, 0), (S, S), allow_tma=False)
     zero, index = ct.full((S, S), 0.0, ct.float32), ct.arange(S, dtype=ct.int32)
     row, column = index[:, None] - 5, index[None, :].astype(ct.int64) * 2 - 9
-    ct.store(out, (0, 0), ct.maximum(x, y) - ct.minimum(x, 0.5), order="F")
-    ct.store(out, (1, 0), ct.broadcast_to(ct.max(x, 1, keepdims=True) - ct.min(y), (S, S)))
-    ct.store(out, (2, 0), (row // 3 + column % 7).astype(ct.float32))
-    ct.store(out, (3, 0), ct.where((x < y) & ~(row > 9) | (column == 1), x, zero) + ct.sum(x < y))
-    ct.store(out, (4, 0), ct.gather(b, (row, column), mask=row != 2, padding_value=-1.0))
+    put(out, 0, ct.maximum(x, y) - ct.minimum(x, 0.5), order="F")
+    put(out, 1, ct.broadcast_to(ct.max(x, 1, keepdims=True) - ct.min(y), (S, S)))
+    put(out, 2, (row // 3 + column % 7).astype(ct.float32))
+    put(out, 3, ct.where((x < y) & ~(row > 9) | (column == 1), x, zero) + ct.sum(x < y))
+    put(out, 4, ct.gather(b, (row, column), mask=row != 2, padding_value=-1.0))
     ct.scatter(out, (5 * S + index[:, None], S - 1 - index[None, :]), y)
     count = ct.load(b, (0, 0), ()).astype(ct.int32) % 2 + 2
     halves = (ct.zeros((S // 2, S), ct.float32), ct.zeros((S // 2, S), ct.float32))
     for step in range(count):
-        if ct.load(b, (step, 0), (1, 1)).item() > -1.0:
-            added = ()
+        if ct.load(b, (step, 0), (1, 1), allow_tma=False).item() > -1.0:
+            added, rest = (), b.slice(0, count, S)
             for half in ct.static_iter(range(2)):
-                part = ct.load(b.slice(0, count, S), (half, 0), (S // 2, S), padding_mode=ct.PaddingMode.ZERO)
+                part = ct.load(rest, (half, 0), (S // 2, S), padding_mode=ct.PaddingMode.ZERO, allow_tma=False)
                 added += (halves[half] + part,)
             halves = added
-    ct.store(out, (6, 0), ct.cat(halves, 0))
-    ct.store(out, (7, 0), ct.permute(y.reshape((4, S // 4, S)), (1, -1, 0)).permute((0, 2, 1)).reshape((S, S)))
-    ct.store(out, (count.astype(ct.int64) * 0 + 8, 0), (-column + ct.cdiv(row + 5, 3) + -(x < y)).astype(ct.float32))
+    put(out, 6, ct.cat(halves, 0))
+    put(out, 7, ct.permute(y.reshape((4, S // 4, S)), (1, -1, 0)).permute((0, 2, 1)).reshape((S, S)))
+    put(out, count.astype(ct.int64) * 0 + 8, (-column + ct.cdiv(row + 5, 3) + -(x < y)).astype(ct.float32))
 
 
-def both_ways(kernel, *tensors):
+def both_ways(kernel, *tensors, occupancy=None):
     on_gpu = [tensor.cuda() for tensor in tensors]
-    launch.run([Launch(kernel, (1,), tuple(on_gpu))], GPU)
+    launch.run([Launch(kernel, (1,), tuple(on_gpu), occupancy)], GPU)
     run_launch(Launch(kernel, (1,), tensors))
     return on_gpu[-1].cpu().split(S), tensors[-1].split(S)
 
@@ -125,7 +130,7 @@ def test_exact_operations_give_the_same_bits():
 @pytest.mark.gpu
 def test_indexing_operations_give_the_same_bits():
     torch.manual_seed(0)
-    hardware, interpreted = both_ways(indexing_operations, *torch.randn(2, S, S), torch.empty(9 * S, S))
+    hardware, interpreted = both_ways(indexing_operations, *torch.randn(2, S, S), torch.empty(9 * S, S), occupancy=2)
     torch.testing.assert_close(interpreted, hardware, rtol=0, atol=0)
 
 

@@ -177,19 +177,30 @@ def test_what_the_shortcut_would_miss_trains_part_by_part(what):
 @pytest.mark.parametrize("place", PLACES)
 @pytest.mark.parametrize("batch_of", [whole_rows, padded_batch])
 def test_under_autocast_the_gradients_are_about_as_near_to_float32s_as_the_models_own(batch_of, place):
+    def errors(model):
+        """Of each parameter, averaged over the batches: one token's rounding can triple those of a single batch."""
+        model.forward = torch.autocast(device.type, torch.bfloat16)(model.forward)
+        found = [
+            zip(loss_and_gradients(model, each), right, strict=True) for each, right in zip(batches, exact, strict=True)
+        ]
+        return torch.tensor([[relative(*pair) for pair in pairs] for pairs in found]).mean(0)
+
+    def relative(gradient, right):
+        return ((gradient - right).norm() / right.norm()).item()
+
     with on(place) as device:
         model, batch = build("mamba2", n_groups=1).train().to(device), batch_of(device, 24)
-        exact = loss_and_gradients(model, batch)
-        model.forward = torch.autocast(device.type, torch.bfloat16)(model.forward)
-        own = loss_and_gradients(model, batch)
+        tokens = batch["input_ids"]
+        batches = [
+            batch | {"input_ids": tokens.where(tokens == 0, (tokens + shift) % 95 + 1)} for shift in range(-1, 3)
+        ]
+        exact = [loss_and_gradients(model, each) for each in batches]
+        own = errors(copy.deepcopy(model))
         with mambatile.patch_transformers(model):
-            ours = loss_and_gradients(model, batch)
+            ours = errors(model)
 
-    def errors(found):
-        return torch.stack([(each - right).norm() / right.norm() for each, right in zip(found, exact, strict=True)])
-
-    assert errors(ours).mean() < 1.5 * errors(own).mean()
-    assert errors(ours).max() < 3 * errors(own).max()
+    assert ours.mean() < 1.5 * own.mean()
+    assert ours.max() < 3 * own.max()
 
 
 @pytest.mark.parametrize("training", [True, False])

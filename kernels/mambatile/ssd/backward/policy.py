@@ -1,4 +1,8 @@
-"""The backward pass's built-in configuration. It was chosen by compiled registers and spills, not by timings."""
+"""The backward pass's built-in configuration.
+
+For bfloat16 on Hopper it is the winners of a search on an H100, put as rules. The rest was chosen by compiled registers
+and spills.
+"""
 
 from dataclasses import dataclass, fields, replace
 from functools import lru_cache
@@ -44,16 +48,20 @@ class Config:
 def built_in(shape: Shape, gpu: Gpu) -> Config:
     """The kernels that the forward pass has too take that one's configuration."""
     shared = three_kernels(shape, gpu)
-    dx, groups = shared.compute_out, GroupConfig()
-    if gpu.arch // 10 == 9:  # unswapped, the compiler serialises the products of the reversed kernel
-        dx = replace(dx, swap=True, persistent=True, occupancy=1, warps=8)
-        groups = GroupConfig(headdim_tile=128 if shape.dtype == torch.bfloat16 else 32)
+    dx, pairs, groups = shared.compute_out, PairConfig(), GroupConfig()
+    if gpu.arch // 10 == 9 and shape.dtype == torch.bfloat16:
+        occupancy, warps = (2, 4) if shape.dstate <= 64 else (1, 8)
+        dx = OutConfig(swap=True, latency=3, persistent=True, occupancy=occupancy, warps=warps)
+        pairs = PairConfig(latency=5, occupancy=3)
+        groups = GroupConfig(headdim_tile=128, latency=5 if shape.headdim <= 128 else 3)
+    elif gpu.arch // 10 == 9:  # unswapped, the compiler serialises the products of the reversed kernel
+        dx, groups = replace(dx, swap=True), GroupConfig(headdim_tile=32)
     if shared.layout.chunk == 64:
         groups = GroupConfig(dstate_tile=32, warps=4)
     blocks = shape.batch * count(shape.length, shared.layout.chunk) * shape.groups
     blocks *= count(shape.dstate, groups.dstate_tile)
     runs = Runs(_splits(shape.heads // shape.groups, blocks, groups.occupancy * gpu.multiprocessors))
-    return Config(**vars(shared), dx=dx, runs=runs, group_gradients=groups)
+    return Config(**vars(shared), dx=dx, runs=runs, pair_gradients=pairs, group_gradients=groups)
 
 
 def _splits(heads: int, blocks: int, slots: int) -> int:
