@@ -111,7 +111,9 @@ def _peer(name: str, device: torch.device, operator: str) -> Implementation:
 def _of_another_operator(name: str, device: torch.device, operator: str) -> Implementation:
     described, on_cpu = operators.load(operator), device.type == "cpu"
     if peer := described.peers.get(name):
-        how = "Triton" + ", interpreted" * on_cpu if name == MAMBA_SSM.name else name
+        if name == MAMBA_SSM.name and on_cpu:
+            return Implementation(name, "Triton, interpreted", partial(_on_tritons_interpreter, peer), tf32=False)
+        how = "Triton" if name == MAMBA_SSM.name else name
         return Implementation(name, how, lambda: nullcontext(peer), tf32=False)
     if name not in (OURS, TORCH):
         raise UnavailableError(f"{name} has no {described.function}.")
@@ -132,6 +134,13 @@ def _require_cutile(device: torch.device) -> None:
 def _on_backend(name: str, function: str = "mamba_chunk_scan_combined") -> Iterator[Function]:
     with mambatile.backend(name):
         yield getattr(mambatile, function)
+
+
+@contextmanager
+def _on_tritons_interpreter(function: Function) -> Iterator[Function]:
+    mamba.import_kernels()
+    with mamba.interpreter_mended():  # around a backward pass too
+        yield function
 
 
 @contextmanager

@@ -60,9 +60,8 @@ def test_cutile_accepts_the_launch(case):
 
     operator, launches = operators.operator_of(case), []
     with standing_in(StandIn("meta", Gpu("H100", 90, 132), launches.append)):
-        getattr(mambatile, operator.function)(**operator.make_inputs(case, torch.device("meta")))
-    [launch] = launches
-    assert export(launch, 90, "tileir_bytecode")
+        operator.work(getattr(mambatile, operator.function), operator.make_inputs(case, torch.device("meta")))
+    assert export(launches[-1], 90, "tileir_bytecode")
 
 
 @needs_mamba

@@ -24,10 +24,11 @@ def forward(problem: Problem) -> Tensor:
 def backward(problem: Problem, dy: Tensor, wanted: Sequence[int]) -> list[Tensor]:
     """The gradients of the arguments at these positions."""
     x, _, bias, z, *_ = problem
-    shape, config = problem.shape, for_gradients(problem.shape)
+    shape = problem.shape
+    config, parts = for_gradients(shape, gpu_of(x.device))
 
     def sums() -> Tensor:
-        return x.new_empty(-(-shape.rows // config.rows), shape.groups, shape.width, dtype=torch.float32)
+        return x.new_empty(parts, shape.groups, shape.width, dtype=torch.float32)
 
     found = gradients.Gradients(
         x.new_empty(x.shape), sums(), None if bias is None else sums(), None if z is None else z.new_empty(z.shape)
@@ -43,10 +44,16 @@ def backward(problem: Problem, dy: Tensor, wanted: Sequence[int]) -> list[Tensor
     return [finished(found[position], problem[position]) for position in wanted]
 
 
-def for_gradients(shape: Shape) -> Config:
-    """Not tuned. Eight rows keep the sums to a tenth of the traffic, and four such blocks fit the registers."""
-    piece = min(128, covering(shape.width))
-    return Config(piece, rows=8, groups=min(128 // piece, covering(shape.groups)), occupancy=4)
+def for_gradients(shape: Shape, gpu: Gpu) -> tuple[Config, int]:
+    """Also among how many blocks the rows are divided."""
+    if shape.width > gradients.MOST_HELD:  # eight rows keep the sums to a tenth of the traffic
+        return Config(128, rows=8, occupancy=4), -(-shape.rows // 8)
+    piece = piece_of(shape.width)
+    padded = -(-shape.width // piece) * piece
+    rows, groups = split(max(1, 512 // piece), shape)
+    occupancy, warps = (2, 8) if padded > 2560 else (4, 4)
+    slots = occupancy * gpu.multiprocessors // -(-shape.groups // groups)
+    return Config(piece, rows, groups, occupancy, warps), max(1, min(slots, -(-shape.rows // rows)))
 
 
 @lru_cache(maxsize=4096)

@@ -18,7 +18,7 @@ Grid = Annotated[
     str | None,
     typer.Option(
         metavar="NAME|FILE",
-        help="quick, published, models, options, grad, step, norm, smoke, or your own FILE.toml.",
+        help="quick, published, models, options, grad, step, norm, normgrad, smoke, or your own FILE.toml.",
         show_default="quick; smoke with no GPU",
     ),
 ]

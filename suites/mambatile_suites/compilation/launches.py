@@ -28,20 +28,15 @@ def built_in_launches(arch: int) -> "dict[Row, Launch]":
     card, multiprocessors = TARGETS[arch]
     rows = {}
     others = map(operators.load, operators.names()[1:])
-    for case in dict.fromkeys(
-        [*CASES, *(each.name for one in others for each in (*one.compiled, *one.differentiated))]
-    ):
+    for case in [*CASES, *(each.name for one in others for each in one.compiled)]:
         parsed = operators.parse_case(case)
         operator = operators.operator_of(parsed)
         launches: list[Launch] = []
         for backend in CASES.get(case, ["cutile"]):
             inputs = operator.make_inputs(parsed, torch.device("meta"))
-            inputs["x"].requires_grad_(backward := parsed in operator.differentiated)
             recorder = StandIn("meta", Gpu(card, arch, multiprocessors), launches.append)
             with standing_in(recorder), mambatile.backend(backend):
-                result = operator.work(getattr(mambatile, operator.function), inputs)
-                if backward:
-                    result.backward(result)
+                operator.work(getattr(mambatile, operator.function), inputs)
         names = [kernel_function(launch.kernel).__name__ for launch in launches]
         for index, (name, launch) in enumerate(zip(names, launches, strict=True)):
             earlier = names[:index].count(name)

@@ -50,7 +50,7 @@ class Graph(NamedTuple):
         found: tuple[Tensor | None, ...] = (None,) * len(self.leaves)
         if pairs:
             ends, seeds = zip(*pairs, strict=True)
-            with _refusals():
+            with refusals():
                 found = torch.autograd.grad(ends, list(self.leaves.values()), seeds, retain, allow_unused=True)
         detached = tuple(each.detach() if isinstance(each, Tensor) else each for each in results)
         by_name: dict[str, Any] = dict(zip(self.leaves, found, strict=True))
@@ -69,7 +69,7 @@ def wanted_of(inputs: Inputs) -> tuple[str, ...]:
 
 def forward(function: Callable[..., Any], inputs: Inputs) -> Graph:
     leaves = {name: inputs[name].detach().requires_grad_() for name in wanted_of(inputs)}
-    with torch.enable_grad(), _refusals():
+    with torch.enable_grad(), refusals():
         return Graph(leaves, function(**arguments_of(inputs) | leaves))
 
 
@@ -81,7 +81,7 @@ def differentiate(function: Callable[..., Any], inputs: Inputs) -> Gradients:
 
 
 @contextmanager
-def _refusals() -> Iterator[None]:
+def refusals() -> Iterator[None]:
     try:
         yield
     except (RuntimeError, BufferError) as error:

@@ -1,5 +1,6 @@
 """Gated RMSNorm, `rmsnorm_fn`."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -17,6 +18,8 @@ from mambatile_suites.cases.option_sets import option_sets
 from mambatile_suites.equivalence.bounds import Expected, Outcome, precision_of
 from mambatile_suites.equivalence.parts import judge_parts, wrong_form
 from mambatile_suites.operators.operator import Operator
+
+AXES = ("row", "channel", "group", "")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,11 +49,20 @@ class NormCase(NamedCase):
     width: int  # of one group
 
 
+def layout_of(case: NormCase) -> Callable[[Tensor, bool], Tensor]:
+    return next((view for word, view in views.BY_OPTION.items() if word in case.options), views.contiguous)
+
+
+def by_group(tensor: Tensor, width: int) -> Tensor:
+    """[row, group, channel] as the bounds want it, where groups count as heads."""
+    return tensor.reshape(len(tensor), -1, width, 1).transpose(1, 2)
+
+
 def make_inputs(case: NormCase, device: torch.device) -> Inputs:
     options, dtype = case.options, getattr(torch, DTYPES[case.dtype])
     sizes, misaligned = (case.rows, case.groups, case.width), "misaligned" in options
     draws = Draws(case.seed, device, case.rows * case.groups * case.width)
-    lay_out = next((view for word, view in views.BY_OPTION.items() if word in options), views.contiguous)
+    lay_out = layout_of(case)
 
     x, z = draws.normal("x", *sizes), 2 * draws.normal("z", *sizes)
     if "scaled" in options:
@@ -81,29 +93,25 @@ class NormExpectation:
             offset = bias.double().repeat(self.x.shape[-1] // len(bias))
             offset = offset * silu(inputs["z"].double()) if inputs.get("norm_before_gate") else offset
             magnitude = (exact - offset).abs() + offset.abs()
-        exact, magnitude, one = self._grouped(exact), self._grouped(magnitude), exact.new_ones(())
-        axes = ("row", "channel", "head", "token")
-        self.part = Expected("The output", axes, exact, magnitude, magnitude, one, 0 * one)
+        exact, magnitude, one = by_group(exact, self.width), by_group(magnitude, self.width), exact.new_ones(())
+        self.part = Expected("The output", AXES, exact, magnitude, magnitude, one, 0 * one)
 
     def judge(self, result: Any, tf32: bool, other: Any = None, widen: float = 1) -> Outcome:
         if fault := wrong_form("The output", result, self.x):
             return Outcome(fault)
-        targets = None if other is None else [self._grouped(other)]
-        return judge_parts([self.part], [self._grouped(result)], targets, [precision_of(self.x.dtype, False)], widen)
-
-    def _grouped(self, y: Tensor) -> Tensor:
-        """Groups count as heads."""
-        return y.reshape(len(y), -1, self.width, 1).transpose(1, 2)
+        targets = None if other is None else [by_group(other, self.width)]
+        precision = precision_of(self.x.dtype, False)
+        return judge_parts([self.part], [by_group(result, self.width)], targets, [precision], widen)
 
 
 @st.composite
-def _drawn(draw: st.DrawFn) -> NormCase:
-    return NormCase(
+def drawn(draw: st.DrawFn, kind: type[NormCase] = NormCase) -> NormCase:
+    return kind(
         rows=draw(st.integers(1, 12)),
         groups=draw(st.integers(1, 5) | st.just(1)),
         width=draw(st.integers(1, 1100) | st.sampled_from([64, 128, 768, 1024, 2560, 5120])),
         dtype=draw(st.sampled_from(list(DTYPES))),
-        options=draw(option_sets(NormCase)),
+        options=draw(option_sets(kind)),
         seed=draw(st.integers(0, 99)),
     )
 
@@ -118,7 +126,7 @@ OPERATOR = Operator(
     make_inputs=make_inputs,
     expect=NormExpectation,
     peers={MAMBA_SSM.name: mamba_serving.rmsnorm_fn, "torch.compile": inductor.rmsnorm_fn},
-    drawn=_drawn,
+    drawn=drawn,
     # With seed 1 the interpreter plays one multiprocessor, for which these are many rows.
     fixed=_cases(
         "norm-r2-w5120-bf16-z-sliced",
@@ -142,5 +150,4 @@ OPERATOR = Operator(
         "norm-r16384-g32-w128-bf16-heads",
         "norm-r64-w20000-fp32-zlast-bias",
     ),
-    differentiated=_cases("norm-r16384-w5120-bf16-z"),
 )

@@ -63,7 +63,6 @@ class Operator(Generic[C]):
     large: Sequence[C] = ()  # in every run on a GPU
     benchmarked: Sequence[C] = ()  # the grid that has the operator's name. The scan's grids are in `cases.grids`.
     compiled: Sequence[C] = ()  # by the compile check. The scan's are in `compilation.targets`.
-    differentiated: Sequence[C] = ()  # the compile check also takes these through a backward pass to x
     # What a run must reach, by name. The report counts these, and each dtype and option.
     features: Mapping[str, Callable[[C], bool]] = field(default_factory=dict)
     # Besides those of every operator: inputs stay unchanged, and repeated calls give the same bits.
