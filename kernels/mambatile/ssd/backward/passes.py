@@ -88,7 +88,7 @@ def _passes(problem: Problem, dy: Tensor, dfinal: Tensor | None, wanted: Collect
     reverse = Operands(dy, problem.C, problem.B, problem.D, None, dfinal, reverse=True)
     dstates = walked(reverse)
     if not OF_THE_HEADS.isdisjoint(wanted):
-        found |= _of_the_heads(problem, dy, work, states, dstates, config)
+        found |= _of_the_heads(problem, dy, work, states, dstates, config, wanted)
     del states
     if "x" in wanted:
         found["x"] = output(reverse, dstates, x.dtype, config.dx)
@@ -96,7 +96,13 @@ def _passes(problem: Problem, dy: Tensor, dfinal: Tensor | None, wanted: Collect
 
 
 def _of_the_heads(
-    problem: Problem, dy: Tensor, work: Workspace, states: Tensor, dstates: Tensor, config: Config
+    problem: Problem,
+    dy: Tensor,
+    work: Workspace,
+    states: Tensor,
+    dstates: Tensor,
+    config: Config,
+    wanted: Collection[str],
 ) -> Gradients:
     shape, D = problem.shape, problem.D
     splits = min(config.runs.splits, shape.heads // shape.groups)
@@ -113,8 +119,8 @@ def _of_the_heads(
     dB, dC = (each if splits == 1 else each.unflatten(2, (-1, splits)).sum(3).to(shape.dtype) for each in groups[:2])
     found = {"dt": steps.ddt, "B": dB, "C": dC}
     # Summed apart, since an operator's results may share no memory.
-    found |= {name: part.sum(0) for name, part in zip(step_gradients.PARTS, steps.parts.unbind(1), strict=True)}
-    if D is not None and D.ndim == 2:
+    found |= {name: steps.parts[:, line].sum(0) for line, name in enumerate(step_gradients.PARTS) if name in wanted}
+    if "D" in wanted and D is not None and D.ndim == 2:
         parts = channel_gradients.allocate_skip_parts(problem.x)
         launch.run([channel_gradients.skip_launch(dy, problem.x, parts)], dy.device)
         found["D"] = parts.sum((0, 1))
