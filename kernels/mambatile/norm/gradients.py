@@ -22,7 +22,6 @@ from mambatile.runtime.streaming import ABSENT, Bool, Int, columns, read, vector
 
 Terms = tuple[ct.Tile, ct.Tile, ct.Tile, ct.Tile]
 MOST_HELD = 8192  # channels
-HOLD = True
 
 
 class Gradients(NamedTuple):
@@ -85,7 +84,7 @@ def rms_norm_gradients(
     x: ct.Array, z: ct.Array, weight: ct.Array, bias: ct.Array, dy: ct.Array,
     dx: ct.Array, dz: ct.Array, dweight: ct.Array, dbias: ct.Array,
     eps: float, share: float, rows: int, per_row: int, PIECES: Int,
-    R: Int, G: Int, W: Int, V: Int, GATE: Int, BIAS: Bool, SHARED: Bool, RAGGED: Bool, HOLD: Bool,
+    R: Int, G: Int, W: Int, V: Int, GATE: Int, BIAS: Bool, SHARED: Bool, RAGGED: Bool,
 ) -> None:  # fmt: skip
     first, group, column = first_piece(per_row, R, G, W, V, True)
     owner, part, stride = 0 if SHARED else group, ct.bid(0) // per_row, dweight.shape[0] * R
@@ -106,8 +105,7 @@ def rms_norm_gradients(
         added: tuple[tuple[ct.Tile, ct.Tile], ...] = ()
         for i in ct.static_iter(range(PIECES)):
             at, own = (row, group, column + i * W), (0, owner, column + i * W)
-            terms = held[i] if HOLD else gated(x, z, dy, (row + ct.bid(2), group, column + i * W), GATE, RAGGED)
-            of_weight, of_bias = write_piece(dx, dz, weight, bias, at, own, terms, scale, along, GATE, BIAS, RAGGED)
+            of_weight, of_bias = write_piece(dx, dz, weight, bias, at, own, held[i], scale, along, GATE, BIAS, RAGGED)
             added += ((sums[i][0] + of_weight, sums[i][1] + of_bias),)
         sums = added
 
@@ -149,6 +147,6 @@ def launch(problem: Problem, dy: Tensor, found: Gradients, shape: Shape, config:
     per_row = -(-groups // G)
     numbers = (float(eps), 1 / width, rows, per_row, -(-width // W), R, G, W, vector_size(x, z, weight, bias))
     options = (gate_of(problem), bias is not None, weight.shape[1] == 1, bool(rows % R or groups % G or width % W))
-    kernel, hold = (rms_norm_gradients, [HOLD]) if width <= MOST_HELD else (wide_rms_norm_gradients, [])
+    kernel = rms_norm_gradients if width <= MOST_HELD else wide_rms_norm_gradients
     grid = (len(found.weight) * per_row,)
-    return Launch(kernel, grid, (*arrays, *numbers, *options, *hold), config.occupancy, config.warps)
+    return Launch(kernel, grid, (*arrays, *numbers, *options), config.occupancy, config.warps)

@@ -131,6 +131,7 @@ OPERATOR = Operator(
     fixed=_cases(
         "norm-r2-w5120-bf16-z-sliced",
         "norm-r9-w2560-bf16-scaled-s1",
+        "norm-r2-w2560-bf16-z",
         "norm-r5-g4-w1024-fp16-zlast-bias-scaled-s1",
         "norm-r19-g6-w128-bf16-heads-weight32-sliced-s1",
         "norm-r3-g3-w77-fp32-z-bias-shared-scaled-strided-misaligned",
