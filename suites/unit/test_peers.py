@@ -1,11 +1,13 @@
 """The adapters, against the real peers' private parts."""
 
+import inspect
 import json
 from unittest import mock
 
 import pytest
 import torch
 
+from mambatile.runtime.cutile_internals import kernel_function
 from mambatile.runtime.launch import Launch
 from mambatile.runtime.poison import PoisonedMemory
 from mambatile_reference.peers import MAMBA_SSM, TILEGYM, mamba, tilegym
@@ -68,10 +70,11 @@ def test_tilegym_launches_the_given_candidates_with_their_hints(gym):
     assert launched[1][1] == (1, 128 // last["fwd_pass_state"]["BLOCK_STATE"], 4 * 8)
 
 
-def test_tilegyms_backward_pass_is_behind_autograd_in_the_given_candidates(gym):
+@pytest.mark.parametrize(("chunk", "walks"), [(64, 24), (128, 36)])
+def test_tilegyms_backward_pass_is_behind_autograd_in_the_given_chunk_and_candidates(gym, chunk, walks):
     space, shape = tilegym.TileGymGradientSpace(), shape_of(PUBLISHED)
-    [family] = space.families(shape, None)
-    assert [len(each) for each in family.values()][3:] == [36, 3 * 2 * 6 * 3, 2 * 3 * 2 * 2 * 3, 2 * 2 * 2 * 4 * 2]
+    [family] = [each for each in space.families(shape, None) if each["backward"] == [{"chunk": chunk}]]
+    assert [len(each) for each in family.values()][4:] == [walks, 3 * 2 * 6 * 3, 2 * 3 * 2 * 2 * 3, 2 * 2 * 2 * 4 * 2]
     inputs = GRADIENTS.make_inputs(GradCase.parse(f"grad-{PUBLISHED.name}"), "meta")
     with (
         space.configured({kernel: candidates[-1] for kernel, candidates in family.items()}) as function,
@@ -82,6 +85,11 @@ def test_tilegyms_backward_pass_is_behind_autograd_in_the_given_candidates(gym):
     ):
         found = GRADIENTS.call(function, inputs)
     assert [call.args[2]._compiler_options.occupancy for call in launch.call_args_list] == [8, 2, 2, 8, 2, 2, 2, 4]
+    chunks = [
+        dict(zip(inspect.signature(kernel_function(kernel)).parameters, values, strict=True))["chunk_size"]
+        for _, _, kernel, values in (call.args for call in launch.call_args_list)
+    ]
+    assert chunks == 3 * [128] + 5 * [chunk]
     assert all(getattr(found, name).shape == inputs[name].shape for name in inputs["requires_grad"])
 
 

@@ -28,6 +28,7 @@ from mambatile_reference.peers.loading import bare_packages
 # model's chunk_size of 256 would only slow it down. Like ours, it gets to take chunk_size as a hint.
 LARGEST_CHUNK = 128
 SWAPPED_CHUNK = 64  # at which it runs another output kernel
+BACKWARD_CHUNK = 64  # its default. That pass computes the states again, so it need not have the forward pass's chunk.
 HINTS = ("occupancy", "num_ctas")
 
 
@@ -69,6 +70,8 @@ def forward(
 class _WithBackward(torch.autograd.Function):
     """TileGym has the two passes as separate functions, with their tensors in the same order."""
 
+    tuned_chunk: int | None = None  # of the backward pass
+
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Any:
         *tensors, ctx.chunk = arguments
@@ -78,7 +81,8 @@ class _WithBackward(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor) -> Any:
         dense = (each.contiguous() for each in cotangents)
-        return *_kernels().mamba2_chunk_backward(*ctx.saved_tensors, *dense, ctx.chunk), None
+        chunk = _WithBackward.tuned_chunk or ctx.chunk
+        return *_kernels().mamba2_chunk_backward(*ctx.saved_tensors, *dense, chunk), None
 
 
 @dataclass(frozen=True)
@@ -118,14 +122,27 @@ class TileGymSpace(ScanExam):
 @dataclass(frozen=True)
 class TileGymGradientSpace(TileGymSpace, GradientExam):
     def families(self, shape: Shape, gpu: Gpu) -> list[Family]:
-        [family], module = super().families(shape, gpu), _kernels()
+        [forward], module = super().families(shape, gpu), _kernels()
+        headdim, dstate = shape.headdim, shape.dstate
         backward = {
-            "fwd_pass_state_dual": family["fwd_pass_state"],
-            "bwd_pass_state": _listed(module._bwd_pass_state_autotune_configs(shape.dstate, shape.headdim)),
-            "compute_dd_dcb_dx": _listed(module._compute_dd_dcb_dx_autotune_configs(shape.dstate, shape.headdim)),
-            "compute_da_db_dc_ddt": _listed(module._compute_da_db_dc_ddt_autotune_configs(shape.headdim, shape.dstate)),
+            "bwd_pass_state": _listed(module._bwd_pass_state_autotune_configs(dstate, headdim)),
+            "compute_dd_dcb_dx": _listed(module._compute_dd_dcb_dx_autotune_configs(dstate, headdim)),
+            "compute_da_db_dc_ddt": _listed(module._compute_da_db_dc_ddt_autotune_configs(headdim, dstate)),
         }
-        return [family | backward]
+
+        def at(chunk: int) -> Family:
+            states = _candidates(shape.heads, headdim, dstate, chunk)["fwd_pass_state"]
+            return forward | {"backward": [{"chunk": chunk}], "fwd_pass_state_dual": states} | backward
+
+        chunks = {min(shape.chunk_size, most) for most in (BACKWARD_CHUNK, LARGEST_CHUNK)}
+        return [at(chunk) for chunk in sorted(chunks)]
+
+    @contextmanager
+    def configured(self, configuration: Configuration) -> Iterator[Callable[..., Any]]:
+        kernels = dict(configuration)
+        chunk = kernels.pop("backward")["chunk"]
+        with mock.patch.object(_WithBackward, "tuned_chunk", chunk), super().configured(kernels) as function:
+            yield function
 
 
 def untuned() -> AbstractContextManager[object]:
