@@ -14,6 +14,7 @@ from mambatile_suites.training.sides import on_mamba_ssm, on_ours
 Job = tuple[Recipe, Configuration | None]  # mamba_ssm's, or None for our kernels
 SECONDS = 300
 BYTES_A_WORKER = 4 << 30
+TOO_LARGE = "OutOfResources"  # Triton's word for a candidate that does not fit the card. Its autotuner skips those too.
 
 
 def precompile(recipes: Sequence[Recipe], device: torch.device) -> list[str]:
@@ -27,7 +28,8 @@ def precompile(recipes: Sequence[Recipe], device: torch.device) -> list[str]:
         worker.call(_one_step, *job, device, timeout=SECONDS)
 
     with Pool(max(1, min(len(jobs), usable_cores(), room))) as pool:
-        return [outcome.reason for _, outcome in pool.map(send, jobs) if isinstance(outcome, WorkerError)]
+        reasons = [outcome.reason for _, outcome in pool.map(send, jobs) if isinstance(outcome, WorkerError)]
+    return [reason for reason in reasons if not reason.startswith(TOO_LARGE)]
 
 
 def _one_step(recipe: Recipe, configuration: Configuration | None, device: torch.device) -> None:
