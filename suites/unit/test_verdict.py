@@ -41,6 +41,25 @@ def test_process_noise_passes_and_five_percent_is_caught(seconds, each, factor, 
     assert {row.outcome for row in judge(many(factor, 0), many(1, 1000)).rows} == {outcome}
 
 
+@pytest.mark.parametrize(
+    ("microseconds", "kernels", "outcome"),
+    [
+        (5.22, {"rms_norm": 2.03e-6}, "same"),  # as unchanged code gave on an H100
+        (4.45, {"rms_norm": 2.03e-6}, "same"),
+        (5.22, {"rms_norm": 2.41e-6}, "slower"),
+        (4.45, {"rms_norm": 1.64e-6}, "faster"),
+        (5.22, {"rms_norm": 1.5e-6, "copy": 0.53e-6}, "slower"),
+        (5.22, {}, "slower"),
+        (5.45, {"rms_norm": 2.03e-6}, "slower"),
+    ],
+)
+def test_half_a_microsecond_of_a_replay_counts_unless_the_kernels_kept_their_time(microseconds, kernels, outcome):
+    base = run(measurement(seconds=4.83e-6, kernel_seconds={"rms_norm": 2.02e-6}))
+    verdict = judge(run(measurement(seconds=microseconds * 1e-6, seed=5, kernel_seconds=kernels)), base)
+    assert [row.outcome for row in verdict.rows] == [outcome]
+    assert ("the kernels kept their time" in said(verdict)) == (outcome == "same")
+
+
 def test_the_interval_holds_the_true_ratio_when_whole_rounds_move_together():
     def drawn(case, seed):
         random = np.random.default_rng(seed)

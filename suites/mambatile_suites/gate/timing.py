@@ -14,6 +14,7 @@ THRESHOLD = 0.03
 FEWEST_SAMPLES = 5
 CLOCK_SPREAD = 0.03
 CAPPED_CLOCK_SPREAD = 0.10  # between the earlier and the later rounds
+REPLAY_SHIFT = 0.5e-6  # seconds by which the replay of one graph differs between two processes
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class Timing:
     ratio: Ratio
     outcome: Outcome
     doubt: str | None = None  # why it is inconclusive
+    shifted: bool = False  # it is the same only because its kernels are
 
 
 def compare_times(new: Measurement, base: Measurement, threshold: float) -> Timing:
@@ -34,6 +36,8 @@ def compare_times(new: Measurement, base: Measurement, threshold: float) -> Timi
             return Timing(ratio, "slower")
         return Timing(ratio, "inconclusive", doubt)
     outcome = classify(ratio, threshold)
+    if outcome != "same" and _only_the_replay_moved(new, base, ratio, threshold):
+        return Timing(ratio, "same", shifted=True)
     if outcome == "inconclusive":
         return Timing(ratio, outcome, f"the interval lies on both sides of the {100 * threshold:g}% threshold")
     return Timing(ratio, outcome)
@@ -85,6 +89,16 @@ def unsteadiness(measurement: Measurement, threshold: float) -> str | None:
         if classify(twin, threshold) == "inconclusive":
             return f"a run just like it would differ by {interval(twin)}, too much for the threshold"
     return doubt
+
+
+def _only_the_replay_moved(new: Measurement, base: Measurement, ratio: Ratio, threshold: float) -> bool:
+    """On a call of a few microseconds that passes the threshold. The profiler times the kernels without it."""
+    now, before = new.details.kernel_seconds, base.details.kernel_seconds
+    if new.details.timer != "graph" or not before or not now or now.keys() != before.keys():
+        return False
+    share = REPLAY_SHIFT / median(base.seconds)
+    is_small = abs(ratio.value - 1) <= share and ratio.high <= 1 + 1.5 * share
+    return is_small and abs(sum(now.values()) - sum(before.values())) <= threshold * sum(before.values())
 
 
 def _beyond_the_clocks(new: Measurement, base: Measurement, ratio: Ratio, threshold: float) -> bool:

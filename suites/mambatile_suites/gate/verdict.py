@@ -12,7 +12,7 @@ from mambatile_suites.gate.findings import Finding, Pair, completeness, correctn
 from mambatile_suites.gate.model import Run
 from mambatile_suites.gate.rows import Row, pair_up, row_findings
 from mambatile_suites.gate.runfile import DEFAULT_RUN
-from mambatile_suites.gate.timing import THRESHOLD
+from mambatile_suites.gate.timing import REPLAY_SHIFT, THRESHOLD
 from mambatile_suites.gate.wording import counted, listed, one_line
 from mambatile_suites.status import Status, worst
 
@@ -130,6 +130,9 @@ def _notes(new: Run, base: Run, rows: list[Row], groups: list[Group]) -> Iterato
         yield f"The stack differs: the baseline ran on {base.header.stack.name}, this run on {new.header.stack.name}."
     if added := [f"{row.impl} on {row.case}" for row in rows if row.gated and row.base is None]:
         yield f"Not in the baseline, so speed not gated: {listed(added)}."
+    if shifted := [f"{row.impl} on {row.case}" for row in rows if row.gated and row.timing and row.timing.shifted]:
+        most = f"{REPLAY_SHIFT * 1e6:g} µs"
+        yield f"The same, as the replay moved by at most {most} and the kernels kept their time: {listed(shifted)}."
     now = {(row.impl, row.case) for row in rows}
     gated = {*new.header.gated, *base.header.gated}
     lost = Counter(each.impl for each in base.measurements if (each.impl, each.case) not in now)
