@@ -10,6 +10,7 @@ from commands import mambatile
 from mambatile.runtime.launch import Gpu
 from mambatile.runtime.tuning import records
 from mambatile_reference.peers import TILEGYM
+from mambatile_suites import operators
 from mambatile_suites.cases.case import Case
 from mambatile_suites.cases.grids import select
 from mambatile_suites.cases.inputs import shape_of
@@ -39,7 +40,7 @@ def against_base(name):
     return judge(read_run(RUNS / f"{name}.json"), read_run(RUNS / "base.json"))
 
 
-@pytest.mark.parametrize("grid", ["quick", "published", "models", "options"])
+@pytest.mark.parametrize("grid", ["quick", "published", "models", "options", *operators.names()[1:]])
 def test_a_baseline_has_ours_and_mamba_ssm_on_its_whole_grid_and_could_be_accepted(grid):
     baseline = read_run(STORED / f"{grid}.json")
     for impl in ("mambatile", "mamba_ssm"):
@@ -60,6 +61,15 @@ def test_a_baseline_was_measured_with_todays_policy(grid):
     assert [each.details.configuration for each in ours] == policies
 
 
+def test_so_was_that_of_the_gradients():
+    pytest.importorskip("cuda.tile")
+    from mambatile.ssd.backward.policy import Config, built_in
+
+    ours = speed.by_impl(read_run(STORED / "grad.json"))["mambatile"]
+    for case in select("grad"):
+        assert Config.from_dict(ours[case.name].details.configuration) == built_in(shape_of(case), H100), case.name
+
+
 def test_the_stored_reproduction_is_whole_and_its_second_run_agrees(evidence):
     assert tuple(evidence) == PARTS
     assert conclude(evidence, 0.03).problems == []
@@ -78,6 +88,8 @@ def test_the_readme_quotes_the_stored_runs(evidence):
     ours = [gain_in(evidence[grid], "mambatile", peer) for grid in ("published", "models") for peer in PEERS]
     chunks = evidence["chunks"]
     ours += [gain(points_of(chunks, "mambatile"), at_best_chunk(points_of(chunks, peer))) for peer in PEERS]
+    gradients = speed.by_impl(read_run(STORED / "grad.json"))
+    ours += [gain(gradients["mambatile"], gradients[peer]) for peer in PEERS]
     figures = [theirs.lowest, theirs.highest, theirs.mean, *(each.mean for each in ours)]
     readme = " ".join((ROOT / "README.md").read_text(encoding="utf-8").split())
     section = readme.partition("## Speed")[2].partition("## ")[0]
@@ -86,14 +98,16 @@ def test_the_readme_quotes_the_stored_runs(evidence):
     assert conclude(evidence, 0.03).text.partition(" to the ")[0] in section
 
 
-def test_tilegyms_stored_records_serve_the_whole_published_grid():
+@pytest.mark.parametrize(("grid", "space"), [("published", "TileGymSpace"), ("grad", "TileGymGradientSpace")])
+def test_tilegyms_stored_records_serve_every_case_that_it_takes(grid, space):
     if TILEGYM.absence() or current_stack().name not in ("disclosed", "torch2.11"):
         pytest.skip("the records are for the locked stacks' TileGym and cuTile")
-    from mambatile_reference.peers.tilegym import TileGymSpace
+    from mambatile_reference.peers import tilegym
 
-    for case in select("published"):
-        record = records.nearest([STORED / "tuning"], TileGymSpace(), shape_of(case), H100)
-        assert 1 / 4 <= record.length / case.length <= 4
+    for case in select(grid):
+        if case.length % 128 == 0 and case.headdim != 80:
+            record = records.nearest([STORED / "tuning"], getattr(tilegym, space)(), shape_of(case), H100)
+            assert 1 / 4 <= record.length / case.length <= 4
 
 
 def test_stored_files_name_no_path():
