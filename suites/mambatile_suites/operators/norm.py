@@ -127,7 +127,7 @@ OPERATOR = Operator(
     expect=NormExpectation,
     peers={MAMBA_SSM.name: mamba_serving.rmsnorm_fn, "torch.compile": inductor.rmsnorm_fn},
     drawn=drawn,
-    # With seed 1 the interpreter plays one multiprocessor, for which these are many rows.
+    # With seed 1 the interpreter plays three multiprocessors, for which these are many rows.
     fixed=_cases(
         "norm-r2-w5120-bf16-z-sliced",
         "norm-r9-w2560-bf16-scaled-s1",

@@ -109,7 +109,7 @@ OPERATOR = Operator(
     expect=NormGradExpectation,
     peers={MAMBA_SSM.name: mamba_serving.rmsnorm_fn},
     drawn=partial(norm.drawn, NormGradCase),
-    # With seed 1 the interpreter plays one multiprocessor, whose few blocks each take several turns.
+    # With seed 1 the interpreter plays three multiprocessors, whose few blocks may take several turns.
     fixed=_cases(
         "r5-w5120-bf16-z-sliced-s1",
         "r9-w1536-bf16-scaled-s1",
