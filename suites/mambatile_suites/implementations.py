@@ -33,6 +33,11 @@ TILEGYM_SUPPORTS = supports(
     chunk_size=[16, 32, 64, 128, 256],
     whole_chunks=True,
 )
+TILEGYM_GRADIENT_SUPPORTS = replace(
+    TILEGYM_SUPPORTS,
+    sizes={**TILEGYM_SUPPORTS.sizes, "headdim": [16, 32, 64, 128, 256], "dstate": [2**n for n in range(4, 16)]},
+    deterministic=False,
+)
 
 
 class UnavailableError(CannotJudgeError):
@@ -104,7 +109,7 @@ def _peer(name: str, device: torch.device, operator: str) -> Implementation:
         raise UnavailableError("tilegym needs a GPU.")
     _require_cutile(device)
     space = tilegym.TileGymSpace() if is_forward else tilegym.TileGymGradientSpace()
-    declared = replace(TILEGYM_SUPPORTS, deterministic=is_forward)
+    declared = TILEGYM_SUPPORTS if is_forward else TILEGYM_GRADIENT_SUPPORTS
     return Implementation(name, "cuTile, NVIDIA's", _tilegym_untuned, space, supports=declared)
 
 

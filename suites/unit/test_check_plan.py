@@ -166,10 +166,10 @@ def test_the_known_faults_cover_the_peers_failures_on_an_h100_and_each_has_been_
     shown = set()
     for failure in json.loads((request.path.parent / "h100_runs/peer_failures.json").read_text()):
         own = [known for known in KNOWN if known.peer == failure["impl"]]
-        known = recognise(own, Case.parse(failure["case"]), failure["message"])
+        known = recognise(own, parse_case(failure["case"]), failure["message"])
         assert known, failure
         shown.add((known, failure["case"]))
     page = (request.config.rootpath / "docs/peers.md").read_text()
     for known in KNOWN:
-        assert (known, known.case) in shown or known.case.startswith("grad-")  # those are shown on interpreters
+        assert (known, known.case) in shown
         assert f"mambatile check --impl {known.peer} --case {known.case}`" in page

@@ -16,7 +16,7 @@ from mambatile_suites.cases.grad_case import GradCase
 from mambatile_suites.cases.inputs import make_inputs, shape_of
 from mambatile_suites.equivalence.expectation import expect
 from mambatile_suites.equivalence.known import KNOWN, recognise
-from mambatile_suites.implementations import default_device
+from mambatile_suites.implementations import TILEGYM_GRADIENT_SUPPORTS, default_device
 from mambatile_suites.operators.grad import OPERATOR as GRADIENTS
 
 PUBLISHED = Case.parse("b4-l2048-h8-n128-bf16-D-init")
@@ -117,6 +117,17 @@ def test_on_our_interpreter_tilegyms_gradients_are_right_but_for_its_known_fault
 def test_what_tilegym_refuses_is_unsupported(gym, name):
     with pytest.raises(NotImplementedError, match="TileGym"):
         tilegym.TileGymSpace().families(shape_of(Case.parse(name)), None)
+
+
+@pytest.mark.parametrize("sizes", ["n48", "n144", "p192-n64"])
+def test_tilegyms_backward_pass_alone_needs_powers_of_two(gym, sizes):
+    case = GradCase.parse(f"grad-b1-l128-h4-{sizes}-bf16")
+    assert tilegym.TileGymSpace().families(shape_of(case), None)
+    with pytest.raises(NotImplementedError, match="powers of two"):
+        tilegym.TileGymGradientSpace().families(shape_of(case), None)
+    with mock.patch.object(torch.Tensor, "is_cuda", True), pytest.raises(NotImplementedError, match="powers of two"):
+        GRADIENTS.call(tilegym.forward, GRADIENTS.make_inputs(case, "meta"))
+    assert tilegym.TileGymGradientSpace().families(shape_of(TILEGYM_GRADIENT_SUPPORTS.fit(case)), None)
 
 
 @pytest.mark.gpu

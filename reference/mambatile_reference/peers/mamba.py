@@ -124,7 +124,7 @@ def ranked_configurations() -> list[Configuration]:
 
 @contextmanager
 def untuned() -> Iterator[Callable[..., Any]]:
-    """For checking numbers, where a search for each shape would take minutes: small tiles, which always fit.
+    """For checking numbers, where a search for each shape would take minutes: its smallest tiles, which fit if any do.
 
     Triton's interpreter pays by the block, so it gets the largest.
     """

@@ -62,7 +62,10 @@ def forward(
         D = x.new_zeros(heads, dtype=torch.float32)
     state = x.new_zeros(batch, heads, headdim, B.shape[3]) if initial_states is None else initial_states
     tensors = (x, A, B, C, D, dt, state.float())
-    run = _WithBackward.apply if needs_gradients(*tensors) else _kernels().mamba2_chunk_forward
+    run = _kernels().mamba2_chunk_forward
+    if needs_gradients(*tensors):
+        _require_backward(headdim, B.shape[3])
+        run = _WithBackward.apply
     result = run(*tensors, min(chunk_size, LARGEST_CHUNK))
     return result if return_final_states else result[0]
 
@@ -124,6 +127,7 @@ class TileGymGradientSpace(TileGymSpace, GradientExam):
     def families(self, shape: Shape, gpu: Gpu) -> list[Family]:
         [forward], module = super().families(shape, gpu), _kernels()
         headdim, dstate = shape.headdim, shape.dstate
+        _require_backward(headdim, dstate)
         backward = {
             "bwd_pass_state": _listed(module._bwd_pass_state_autotune_configs(dstate, headdim)),
             "compute_dd_dcb_dx": _listed(module._compute_dd_dcb_dx_autotune_configs(dstate, headdim)),
@@ -176,6 +180,14 @@ def _require(length: int, heads: int, headdim: int, dstate: int, chunk_size: int
     tiles = (chunk, min(headdim, 64))
     if any(size & (size - 1) for size in tiles) or not all(_candidates(heads, headdim, dstate, chunk).values()):
         raise NotImplementedError(f"TileGym has no tiles for {heads} heads, headdim {headdim} and dstate {dstate}.")
+
+
+def _require_backward(headdim: int, dstate: int) -> None:
+    """That pass loads a partial sum for each tile of the state at once, and a load's size is a power of two."""
+    if any(size & (size - 1) for size in (headdim, dstate)):
+        raise NotImplementedError(
+            f"TileGym's backward pass needs powers of two, not headdim {headdim} and dstate {dstate}."
+        )
 
 
 @cache

@@ -9,7 +9,7 @@ from functools import partial
 from mambatile_reference.peers import MAMBA_SSM, PEERS, TILEGYM
 from mambatile_suites.cases.case import Case
 from mambatile_suites.cases.grad_case import GradCase
-from mambatile_suites.cases.inputs import cuts_of
+from mambatile_suites.cases.inputs import cuts_of, shape_of
 from mambatile_suites.cases.names import NamedCase
 
 
@@ -32,9 +32,14 @@ def _starts_from_a_state_and_ends_early(case: Case) -> bool:
     return case.options >= {"init", "varlen"} and 0 < [*cuts_of(case), case.length][0] <= case.chunk_size
 
 
-def _gates_beside_a_strided_D(case: Case) -> bool:
-    kinds = ({"z"}, {"D", "Dp"}, {"strided", "permuted", "expanded"})
+def _differentiates_with_a_strided_D(case: Case) -> bool:
+    kinds = ({"D", "Dp"}, {"strided", "permuted", "expanded"})
     return isinstance(case, GradCase) and all(case.options & each for each in kinds)
+
+
+def _differentiates_a_wide_head(case: Case) -> bool:
+    """Past 512 bytes a head, its smallest tiles take 128 KiB of shared memory or more, which not every GPU has."""
+    return isinstance(case, GradCase) and case.headdim * shape_of(case).dtype.itemsize > 512
 
 
 def _row_passes_31_bits(case: Case) -> bool:
@@ -44,13 +49,14 @@ def _row_passes_31_bits(case: Case) -> bool:
 _mamba = partial(KnownFault, MAMBA_SSM.name, "2.3.2.post1")
 _tilegym = partial(KnownFault, TILEGYM.name, "1.5.1", needs_gpu=True)
 NOT_FINITE = r": -?(inf|nan), not"
+START = r"^(On a second call.*\n)?"  # a fault that depends on the values may show only on the second set
 KNOWN = [
     _mamba("float16 intermediates overflow", "b1-l2-h1-p1-n16-fp16-none-big", _overflows, NOT_FINITE),
     _mamba(
         "a sequence's state lacks the initial state",
         "b1-l1-h1-p1-n1-fp32-slow-init-packed-varlen-seqs1",
         _starts_from_a_state_and_ends_early,
-        r"^(On a second call.*\n)?The sequences' state (is wrong .* within sequence 0,|has a relative)",
+        rf"{START}The sequences' state (is wrong .* within sequence 0,|has a relative)",
     ),
     _mamba(
         "offsets overflow 32 bits",
@@ -74,10 +80,17 @@ KNOWN = [
         needs_gpu=True,
     ),
     _mamba(
-        "the gate's backward pass refuses a strided D",
+        "the backward pass refuses a strided D",
         "grad-b1-l1-h2-p1-n1-fp32-slow-D-z-strided",
-        _gates_beside_a_strided_D,
-        "AssertionError at ssd_chunk_scan.py",
+        _differentiates_with_a_strided_D,
+        r"AssertionError at ssd_(chunk_scan|combined)\.py",
+    ),
+    _mamba(
+        "the backward pass of a wide head does not fit in shared memory",
+        "grad-b1-l1-h1-p264-n4-fp32-slow-s3",
+        _differentiates_a_wide_head,
+        "OutOfResources .* shared memory",
+        needs_gpu=True,
     ),
     _tilegym("float16 intermediates overflow", "b1-l32-h4-p16-n16-c16-fp16-none-big-s1", _overflows, NOT_FINITE),
     _tilegym(
@@ -102,7 +115,7 @@ KNOWN = [
         "the gradient of dt is NaN where dt is 0",
         "grad-b1-l16-h4-g4-p16-n16-c16-bf16-slow-idle",
         lambda case: isinstance(case, GradCase) and (case.decay != "published" or "idle" in case.options),
-        rf"^The gradient of dt is wrong.*\n.*{NOT_FINITE}.*$",
+        rf"{START}The gradient of dt is wrong.*\n.*{NOT_FINITE}.*$",
     ),
 ]
 
