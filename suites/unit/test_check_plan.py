@@ -1,5 +1,6 @@
 """What a run consists of: its features, a declaration's limits, the peers' known faults and the API for pytest."""
 
+import importlib
 import json
 
 import pytest
@@ -52,6 +53,14 @@ def test_a_seed_draws_the_same_different_cases_again():
     drawn = draw(OPERATOR, 20, seed=5)
     assert len(set(drawn)) == 20
     assert drawn == draw(OPERATOR, 20, seed=5) != draw(OPERATOR, 20, seed=6)
+
+
+def test_a_seeds_cases_do_not_depend_on_the_constants_in_the_users_source(tmp_path, monkeypatch):
+    before = draw(OPERATOR, 200, seed=0)
+    (tmp_path / "their_kernel.py").write_text(f"SIZES = {list(range(101, 1000))}")
+    monkeypatch.syspath_prepend(tmp_path)
+    importlib.import_module("their_kernel")
+    assert draw(OPERATOR, 200, seed=0) == before
 
 
 @given(testing.cases(parse_supports(NARROW)))

@@ -7,9 +7,11 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+from unittest import mock
 
 import hypothesis
 import torch
+from hypothesis.internal.conjecture.providers import HypothesisProvider
 
 from mambatile_reference.peers import MAMBA_SSM
 from mambatile_suites.cases.names import NamedCase
@@ -119,5 +121,8 @@ def _examples(operator: Operator[Any], count: int, seed: int) -> Iterator[NamedC
     def note(case: NamedCase) -> None:
         found.append(case)
 
-    note()
+    # Hypothesis mixes in the constants of each imported module outside site-packages, and has no setting against it.
+    # A seed's cases would then change with the user's kernel, with any commit, and between a checkout and a wheel.
+    with mock.patch.object(HypothesisProvider, "_maybe_draw_constant", return_value=None, create=True):
+        note()
     return iter(found)
