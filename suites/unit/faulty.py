@@ -75,6 +75,14 @@ def stays_broken_once_gated(**inputs):
     return sound(**inputs)
 
 
+def short_of_memory(**inputs):
+    """On as many of its first calls as SHORTAGES says."""
+    if shortages := int(os.environ["SHORTAGES"]):
+        os.environ["SHORTAGES"] = str(shortages - 1)
+        raise torch.OutOfMemoryError
+    return sound(**inputs)
+
+
 def supports_one_token(**inputs):
     if inputs["x"].shape[1] > 1:
         raise NotImplementedError("one token only")

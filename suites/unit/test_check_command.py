@@ -120,6 +120,24 @@ def test_a_crash_or_a_sticky_error_fails_its_case_and_costs_no_other(without_pee
     assert re.fullmatch(message, failure.message)
 
 
+@pytest.mark.parametrize(("shortages", "counts"), [(1, (1, 0)), (2, (0, 1))])
+def test_a_case_that_finds_no_memory_is_tried_once_more(without_peers, monkeypatch, shortages, counts):
+    monkeypatch.setenv("SHORTAGES", str(shortages))
+    _, [result] = suite.check(suite.Request(["faulty:short_of_memory"], [Case.parse(SMALL)], 0, 0), CPU)
+    assert (result.passed, result.unsupported) == counts
+
+
+def test_each_operator_of_an_implementation_has_a_label_of_its_own(without_peers):
+    entrants = suite._entrants(suite.Request(["mambatile-torch"], [], 0, 0), CPU, [])
+    assert [each.tally.how for each in entrants] == [
+        "PyTorch chunked",
+        "PyTorch chunked, gradients",
+        "PyTorch, rmsnorm_fn",
+        "PyTorch, rmsnorm_fn, gradients",
+        "PyTorch, selective_state_update",
+    ]
+
+
 def test_a_hang_fails_its_case_and_the_next_runs():
     subject, session = Subject("faulty:hangs_when_gated"), Session(Worker(preload=Subject.__module__))
     try:

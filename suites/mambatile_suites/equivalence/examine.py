@@ -21,6 +21,7 @@ from mambatile_suites.operators import operator_of
 from mambatile_suites.operators.operator import CallError, Function, Judge, NoGradientsError, Trial
 
 UNCHANGED, REUSED, REPEATS = "inputs stay unchanged", "new values in the same tensors", "same bits again"
+OUT_OF_MEMORY = "The GPU ran out of memory."
 LARGE_BYTES = 2**27  # of inputs; past this a case is only repeated, as every other property needs copies or a scan
 # Two sound results each use part of the bounds, in directions of their own.
 DIRECT_WIDENING = 1.5
@@ -73,7 +74,7 @@ class Examiner:
                     return Examination(outcome.fault)
                 outcomes[name] = outcome
         except torch.OutOfMemoryError:
-            return Examination(unsupported="The GPU ran out of memory.")
+            return Examination(unsupported=OUT_OF_MEMORY)
         except NotImplementedError as error:
             if self.complete:
                 return Examination(f"It refused: {error}", raised=True)

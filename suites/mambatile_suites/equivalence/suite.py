@@ -19,6 +19,7 @@ from mambatile_reference.peers import MAMBA_SSM
 from mambatile_suites import operators
 from mambatile_suites.cases.kept import REGRESSIONS, read_kept
 from mambatile_suites.cases.names import NamedCase
+from mambatile_suites.equivalence.examine import OUT_OF_MEMORY, Examination
 from mambatile_suites.equivalence.isolation import HANG, Memory, Session
 from mambatile_suites.equivalence.known import known_faults
 from mambatile_suites.equivalence.plan import MOST_DRAWS, Planner, Visit, draw
@@ -118,8 +119,7 @@ class Run:
                 tally.notes.append(f"{visit.case.name} was not run: it needs {visit.memory / 2**30:.0f} GiB.")
             else:
                 before = tuple(each.case for subject, each in session.history if subject == tally.subject)
-                with self.memory.holding(visit.memory):
-                    tally.seen[visit.case] = found = session.examine(tally.subject, visit, self._timeout(entrant))
+                tally.seen[visit.case] = found = self._examine(session, entrant, visit)
                 if found.fault and not tally.expected(visit.case, found.fault):
                     tally.findings.append(Finding(visit.case, found.fault, before))
 
@@ -131,6 +131,15 @@ class Run:
             session, supports = self.sessions.setdefault(worker, Session(worker)), entrant.implementation.supports
             investigation = Investigation(session, tally.subject, supports, self._timeout(entrant), tally.expected)
             tally.findings[0] = investigation.explain(tally.findings[0])
+
+    def _examine(self, session: Session, entrant: Entrant, visit: Visit) -> Examination:
+        """Another worker's large case may have taken the memory, so a case that finds none gets a turn without them."""
+        for size in (visit.memory, self.memory.size):
+            with self.memory.holding(size):
+                found = session.examine(entrant.tally.subject, visit, self._timeout(entrant))
+            if found.unsupported != OUT_OF_MEMORY:
+                break
+        return found
 
     def _timeout(self, entrant: Entrant) -> float:
         """Once it has hung, the verdict is certain, and the other cases need not each wait as long."""
@@ -160,8 +169,8 @@ def _entrants(request: Request, device: torch.device, notes: list[str]) -> Itera
             own = [case for case in (*kept, *shown) if type(case) is operator.case]
             visits = planner.default(own, drawn[operator.name], timed=request.examples is None)
             least = min(LEAST_CASES, len(operator.fixed) + len(drawn[operator.name]))
-        what = "gradients" if operator.name == operators.GRAD else operator.function
-        how = implementation.how + f", {what}" * (operator.name != operators.SCAN)
+        how = implementation.how + f", {operator.function}" * (operator.name not in operators.OF_THE_SCAN)
+        how += ", gradients" * operator.name.endswith(operators.GRAD)
         usual = COMPILING_SECONDS if device.type == "cuda" or "interpreted" in how else PLAIN_SECONDS
         is_extra = operator.name == operators.GRAD and replace(subject, operator=operators.SCAN) in subjects
         tally = Tally(subject, how, least, known, optional=is_extra and subject.impl not in BACKENDS)

@@ -34,7 +34,7 @@ def render(run: Run, verdict: Verdict) -> str:
             ElementTree.SubElement(test, "skipped", message=one_line(f"{skip.kind}: {skip.reason}"))
     for checked in run.header.checked:
         if checked.passed > 0 and not checked.failures:
-            _test(suite, checked.impl, "equivalence", [])
+            _test(suite, checked.impl, f"equivalence ({checked.how})", [])
     for (impl, case), findings in found.items():
         _test(suite, impl, case or "coverage", findings)
 
