@@ -51,6 +51,16 @@ def test_tokens_past_the_last_boundary_are_no_part_of_a_sequences_state(backend)
         assert_result(mambatile.mamba_chunk_scan_combined(**inputs), inputs)
 
 
+@pytest.mark.parametrize("backend", ["fused", "three-kernel"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_16_bit_A_is_widened_before_it_is_scaled(backend, dtype):
+    inputs = make_inputs("b1-l100-h4-p4-n4-fp32-slow-init", "cpu")
+    A = inputs["A"].to(dtype)
+    with interpret(), mambatile.backend(backend):
+        narrow, wide = (mambatile.mamba_chunk_scan_combined(**inputs | {"A": each}) for each in (A, A.float()))
+    torch.testing.assert_close(narrow, wide, rtol=0, atol=0)
+
+
 def test_a_boundary_past_a_row_of_whole_chunks_is_not_followed(monkeypatch):
     inputs = make_inputs("b1-l128-h1-p4-n4-fp32-slow-packed-varlen-at50", "cpu")
     inputs["cu_seqlens"][-1] = 200
