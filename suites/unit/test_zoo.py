@@ -74,3 +74,9 @@ def test_sound_implementations_pass_the_fixed_cases():
                 name,
                 case.name,
             )
+
+
+def test_a_running_sum_in_order_drifts_past_the_bound_after_extreme_decays():
+    case = Case.parse("b1-l217-h6-g3-p128-n5-c192-fp16-extreme-bias-init-idle-packed-varlen-int64-s53")
+    assert "token 186 to 189, head 0" in examine("running_sum_in_order", case).fault
+    assert examine("short_formulas", case).fault is None
