@@ -43,6 +43,12 @@ def test_sound_backward_passes_pass_the_fixed_cases():
         assert examine(name, case).fault is None, (name, case.name)
 
 
+@pytest.mark.parametrize("name", zoo.SOUND_GRADIENTS)
+def test_sound_backward_passes_stay_finite_where_a_share_of_a_gradient_would_overflow(name):
+    case = "grad-b5-l2-h6-g2-p16-n16-fp16-extreme-Dp-softplus-init-cropped-packed-int64-dycropped-loud-s932"
+    assert examine(name, GradCase.parse(case)).fault is None
+
+
 @pytest.mark.parametrize(
     ("name", "words"),
     [

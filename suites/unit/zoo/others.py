@@ -15,6 +15,7 @@ def by_sequence(scan, dtype):
         d = dt.to(dtype) + (0 if dt_bias is None else dt_bias.to(dtype))
         d = (F.softplus(d) if more.get("dt_softplus") else d).clamp(*more.get("dt_limit", (0, math.inf)))
         B, C = (each.to(dtype).repeat_interleave(heads // B.shape[2], dim=2) for each in (B, C))
+        xs = x.to(dtype)  # once: each cast rounds its share of x's gradient, and a share can overflow float16
         zero = torch.zeros(heads, headdim, B.shape[3], dtype=dtype)
         rows, finals, by_end = [], [], {}
         for row in range(batch):
@@ -22,14 +23,12 @@ def by_sequence(scan, dtype):
             for label, run in itertools.groupby(labels):
                 end = begin + len(list(run))
                 state = initial_states[row].to(dtype) if initial_states is not None and label == 0 else zero
-                y, by_end[end] = scan(
-                    *(each[row, begin:end].transpose(0, 1) for each in (x.to(dtype), d, d * A, B, C)), state
-                )
+                y, by_end[end] = scan(*(each[row, begin:end].transpose(0, 1) for each in (xs, d, d * A, B, C)), state)
                 pieces.append(y.transpose(0, 1))
                 begin = end
             rows.append(torch.cat(pieces))
             finals.append(by_end[length])
-        y = torch.stack(rows) + (0 if D is None else x.to(dtype) * D.reshape(heads, -1))
+        y = torch.stack(rows) + (0 if D is None else xs * D.reshape(heads, -1))
         result = [(y if z is None else y * F.silu(z.to(dtype))).to(x.dtype)]
         result += [torch.stack(finals).float()] * more.get("return_final_states", False)
         if more.get("return_varlen_states"):
