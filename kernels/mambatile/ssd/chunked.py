@@ -5,7 +5,8 @@ Within a chunk, with g the running sum of A * d and S the state at the chunk's s
     y[t] = exp(g[t]) S C[t]  +  sum over s <= t of exp(g[t] - g[s]) (C[t] . B[s]) d[s] x[s]
     S[t] = exp(g[t]) S       +  sum over s <= t of exp(g[t] - g[s]) d[s] outer(x[s], B[s])
 
-A term counts only if its token, or S, belongs to the same sequence as t.
+A term counts only if its token, or S, belongs to the same sequence as t. Each g[t] - g[s] is summed from its own terms
+(a segment sum): the difference of two float32 running sums would lose the small decays that follow a large one.
 """
 
 import itertools
@@ -53,10 +54,11 @@ def _scan(problem: Problem) -> tuple[Tensor, Tensor, Tensor]:
         size = x.shape[1]
         B, C, stepped = B.float(), C.float(), x.float() * step[..., None]
         # Column 0 stands for the incoming state: it sits before the first token, at g = 0.
-        g = pad((step * rate).cumsum(1).movedim(1, -1), (1, 0))
+        log_decay = (step * rate).movedim(1, -1)[..., None]
+        gap = log_decay.expand(*log_decay.shape[:-1], size + 1).tril().cumsum(-2)
         number = sequence[:, start : start + size + 1]
         reaches = (number[:, 1:, None] == number[:, None, :]).tril(1)[:, None, None]
-        left = torch.where(reaches, g[..., 1:, None] - g[..., None, :], -math.inf).exp()
+        left = torch.where(reaches, gap, -math.inf).exp()
         of_state, of_token = left[..., 0], left[..., 1:]
 
         mixing = of_token * torch.einsum("btgn,bsgn->bgts", C, B)[:, :, None]

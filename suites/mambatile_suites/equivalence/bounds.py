@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -44,6 +44,11 @@ class Expected:
     decay_sum: Tensor  # G: the head's largest sum of |A * d| over one chunk
     start: int = 0  # of the part along axis 1 that this covers
     leeway: Tensor | None = None  # by how much the exact value itself is open, as at a kink
+    drift: Tensor | float = 0.0  # the share of `magnitude` that a running sum formed in order can add
+
+    def with_drift(self, drifted: "Expected") -> "Expected":
+        """Return this with room for a running sum in order. `drifted` is the same part from `drifted_log_decays`."""
+        return replace(self, drift=(drifted.magnitude / self.magnitude - 1).nan_to_num(0, 0).clamp(min=0))
 
 
 class Outcome(NamedTuple):
@@ -64,7 +69,7 @@ def assess(actual: Tensor, target: Tensor, expected: Expected, precision: Precis
     """Hold `actual` to `target`, which is `expected.exact` or another implementation's result."""
     largest, actual, target = torch.finfo(actual.dtype).max, actual.double(), target.double()
     floor = precision.tiny * expected.underflows
-    lost = SUM_EPS * expected.decay_sum
+    lost = SUM_EPS * expected.decay_sum + expected.drift / ELEMENT_FACTOR
     allowed = widen * (ELEMENT_FACTOR * (precision.eps + lost) * expected.magnitude + floor)
     overflows = (expected.exact * actual.sign() + allowed > largest) & (actual.abs() >= largest)
     error = torch.where(overflows | ~target.isfinite(), 0, residual(actual, target, expected))

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch.nn.functional import pad, silu
 from mambatile_reference import scan
 from mambatile_reference.gradients import state_after
 from mambatile_suites.cases.inputs import Inputs
-from mambatile_suites.equivalence.bounds import Expected, Outcome, assess, precision_of
+from mambatile_suites.equivalence.bounds import SUM_EPS, Expected, Outcome, assess, precision_of
 
 OUT, STATE, STATES = "The output", "The final state", "The sequences' state"
 Forms = dict[str, tuple[tuple[int, ...], torch.dtype]]  # of the results, in their order
@@ -29,17 +30,27 @@ BLOCK = 2**24  # elements that are widened to float64 at once
 
 @dataclass(frozen=True)
 class Expectation:
-    x: Tensor
+    inputs: Inputs
     forms: Forms
     parts: list[Expected]
 
     def judge(self, result: Any, tf32: bool, other: Any = None, widen: float = 1) -> Outcome:
         """Hold a call's result to the scan's, or to `other`, a result that has passed."""
-        if fault := wrong_form(result, self.forms, self.x.device):
+        if fault := wrong_form(result, self.forms, self.inputs["x"].device):
             return Outcome(fault)
-        tensors, precision = self.by_name(result), precision_of(self.x.dtype, tf32)
+        outcome = self._judge(self.parts, result, tf32, other, widen)
+        return self._judge(self._parts_with_drift, result, tf32, other, widen) if outcome.fault else outcome
+
+    @cached_property
+    def _parts_with_drift(self) -> list[Expected]:
+        """The parts with their whole bounds. That takes a second scan, which a result within the rest is spared."""
+        drifted = _expect(self.inputs, drifted_log_decays(self.inputs)).parts
+        return list(map(Expected.with_drift, self.parts, drifted))
+
+    def _judge(self, parts: list[Expected], result: Any, tf32: bool, other: Any, widen: float) -> Outcome:
+        tensors, precision = self.by_name(result), precision_of(self.inputs["x"].dtype, tf32)
         assessments, errors = [], []
-        for part in self.parts:
+        for part in parts:
             actual = _covered(tensors[part.name], part)
             target = part.exact if other is None else _covered(self.by_name(other)[part.name], part)
             assessments.append(assess(actual, target, part, precision, widen))
@@ -95,13 +106,33 @@ def wrong_form(result: Any, forms: Forms, device: torch.device) -> str | None:
 
 
 def expect(inputs: Inputs) -> Expectation:
+    return _expect(inputs, exact_log_decays(inputs))
+
+
+def exact_log_decays(inputs: Inputs) -> Tensor:
+    return scan.log_decays(_steps(inputs), inputs["A"], inputs.get("seq_idx"))
+
+
+def drifted_log_decays(inputs: Inputs) -> Tensor:
+    """Return A * d plus the most that a float32 running sum can lose when it adds that token.
+
+    An addition is off by half a unit in the last place of the sum at most, and by no more than the term itself.
+    """
+    terms = (inputs["A"].double() * _steps(inputs)).abs()
+    sums = _sums_over(terms, max(LEAST_CHUNK, inputs["chunk_size"]))
+    return exact_log_decays(inputs) + torch.minimum(SUM_EPS / 2 * sums, terms)
+
+
+def _steps(inputs: Inputs) -> Tensor:
+    limit = inputs.get("dt_limit", (0.0, math.inf))
+    return scan.steps(inputs["dt"], inputs.get("dt_bias"), inputs.get("dt_softplus", False), limit)
+
+
+def _expect(inputs: Inputs, log_decay: Tensor) -> Expectation:
     x, B = inputs["x"], inputs["B"]
     batch, length, heads, headdim = x.shape
     shape = (batch, heads, headdim, B.shape[3])
-    limit = inputs.get("dt_limit", (0.0, math.inf))
-    d = scan.steps(inputs["dt"], inputs.get("dt_bias"), inputs.get("dt_softplus", False), limit)
-    log_decay = scan.log_decays(d, inputs["A"], inputs.get("seq_idx"))
-    chunk = max(LEAST_CHUNK, inputs["chunk_size"])
+    d, chunk = _steps(inputs), max(LEAST_CHUNK, inputs["chunk_size"])
     decay_sum = decay_sums(d, inputs["A"], chunk)
 
     slack = ACTIVATION_ERROR / precision_of(x.dtype, tf32=True).eps
@@ -145,13 +176,18 @@ def expect(inputs: Inputs) -> Expectation:
         each = torch.stack([skip(first * (begin == 0 < end), begin, end) for begin, end in spans], dim=1)
         axes = ("sequence", "channel", "head", "dstate")
         parts.append(Expected(STATES, axes, *apart(each.flatten(0, 1).transpose(1, 2)), reach[-1], decay_sum))
-    return Expectation(x, forms, parts)
+    return Expectation(inputs, forms, parts)
 
 
 def decay_sums(d: Tensor, A: Tensor, chunk: int) -> Tensor:
     """G, for each batch row and head."""
-    sums = pad((A.double() * d).abs().cumsum(1), (0, 0, chunk, 0))
-    return (sums[:, chunk:] - sums[:, :-chunk]).amax(1)[:, None, :, None]
+    return _sums_over((A.double() * d).abs(), chunk).amax(1)[:, None, :, None]
+
+
+def _sums_over(terms: Tensor, chunk: int) -> Tensor:
+    """For each token, the sum of the `chunk` terms that end with it."""
+    sums = pad(terms.cumsum(1), (0, 0, chunk, 0))
+    return sums[:, chunk:] - sums[:, :-chunk]
 
 
 def three(values: Tensor, slack: Tensor | float = 0.0) -> Tensor:

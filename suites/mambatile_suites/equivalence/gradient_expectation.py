@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from mambatile_suites.cases.draws import Inputs
 from mambatile_suites.cases.grad_inputs import arguments_of
 from mambatile_suites.equivalence.bounds import Expected, Outcome, Precision, assess, precision_of, residual
 from mambatile_suites.equivalence.differentiation import Gradients, wanted_of
-from mambatile_suites.equivalence.expectation import expect
+from mambatile_suites.equivalence.expectation import drifted_log_decays, exact_log_decays, expect
 from mambatile_suites.equivalence.gradient_scales import Scales
 from mambatile_suites.equivalence.parts import wrong_form
 
@@ -23,7 +24,7 @@ class GradientExpectation:
     def __init__(self, inputs: Inputs) -> None:
         self.inputs = inputs
         self.forward = expect(arguments_of(inputs))
-        parts = Scales(inputs).parts()
+        parts = Scales(inputs, exact_log_decays(inputs)).parts()
         self.parts = {name: parts[name] for name in wanted_of(inputs)}
 
     def judge(self, result: Any, tf32: bool, other: Any = None, widen: float = 1) -> Outcome:
@@ -52,8 +53,22 @@ class GradientExpectation:
             errors,
         )
 
+    @cached_property
+    def _parts_with_drift(self) -> dict[str, list[Expected]]:
+        """The parts with their whole bounds. That takes a second pass, which a result within the rest is spared."""
+        drifted = Scales(self.inputs, drifted_log_decays(self.inputs)).parts()
+        return {name: list(map(Expected.with_drift, parts, drifted[name])) for name, parts in self.parts.items()}
+
     def _judged(self, name: str, gradient: Any, other: Any, tf32: bool, widen: float) -> Outcome:
-        parts, like = self.parts[name], self.inputs[name]
+        outcome = self._held_to(self.parts[name], name, gradient, other, tf32, widen)
+        if outcome.fault:
+            return self._held_to(self._parts_with_drift[name], name, gradient, other, tf32, widen)
+        return outcome
+
+    def _held_to(
+        self, parts: list[Expected], name: str, gradient: Any, other: Any, tf32: bool, widen: float
+    ) -> Outcome:
+        like = self.inputs[name]
         if gradient is None:  # autograd's word for zero
             if not any(residual(torch.zeros_like(part.exact), part.exact, part).any() for part in parts):
                 return Outcome(None, error=0.0)

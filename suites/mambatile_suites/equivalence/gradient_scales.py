@@ -50,12 +50,12 @@ class Neighbourhood(NamedTuple):
 
 
 class Scales:
-    def __init__(self, inputs: Inputs) -> None:
+    def __init__(self, inputs: Inputs, log_decay: Tensor) -> None:
         self.inputs, x = inputs, inputs["x"]
         self.length = x.shape[1]
         self.slack = ACTIVATION_ERROR / precision_of(x.dtype, tf32=True).eps
         self.steps, self.A = _steps(inputs, self.slack), inputs["A"].double()
-        self.log_decay = scan.log_decays(self.steps.d, self.A, inputs.get("seq_idx"))
+        self.log_decay = log_decay
         self.near = Neighbourhood(self.length, max(LEAST_CHUNK, inputs["chunk_size"]))
         self.decay_sum = decay_sums(self.steps.d, self.A, self.near.chunk)
         self.dout = inputs["dout"] if inputs.get("dout") is not None else x.new_zeros(()).expand_as(x)

@@ -22,7 +22,7 @@ SOUND_EDITS = {
         "mixing = scores", "mixing = operand(scores, x)",
         "y = y * F", "y = operand(y, x) * F",
     ),
-    "running_sum_in_order": (SUM, "g = torch.from_numpy((dc * rate[:, None]).numpy().cumsum(-1))"),
+    "running_sum_in_order": (SUM, "g = InOrder.apply(dc * rate[:, None], -1)"),
     "short_formulas": (
         SOFTPLUS, "d = torch.where(d <= 20, (d.clamp(max=20).exp() + 1).log(), d)",
         GATE, "z.float() * (0.5 + 0.5 * torch.tanh(z.float() / 2))",
@@ -30,8 +30,7 @@ SOUND_EDITS = {
 }  # fmt: skip
 SOUND = [*SOUND_EDITS, *OTHERS]
 GRADIENT_FAULTS = backward_edits.FAULTS
-# Autograd differentiates the others. The one that goes through NumPy has no gradients.
-SOUND_GRADIENTS = [*backward_edits.SOUND, *(name for name in SOUND if name != "running_sum_in_order")]
+SOUND_GRADIENTS = [*backward_edits.SOUND, *SOUND]  # autograd differentiates the latter
 
 
 def __getattr__(name):

@@ -5,7 +5,7 @@ import math
 import torch
 import torch.nn.functional as F
 
-from zoo.plain import as_if_dense, truncated  # noqa: F401
+from zoo.plain import InOrder, as_if_dense, truncated  # noqa: F401
 
 kept = {}  # for edits that remember something from call to call
 

@@ -183,6 +183,12 @@ SOUND = {
     "own_backward_in_chunks_of_256": ("size = chunk_size", "size = 256"),
     "own_backward_in_bfloat16": IN_BFLOAT16,
     "own_backward_truncated_to_tf32": operands("truncated(tensor)"),
+    "own_backward_in_order": (
+        "(dc * A.float()[:, None, None]).cumsum(2)",
+        "InOrder.apply(dc * A.float()[:, None, None], 2)",
+        "values.flip(2).cumsum(2)",
+        "InOrder.apply(values.flip(2), 2)",
+    ),
     "by_differences": decay(DIFFERENCES),
     "by_differences_in_bfloat16": (*decay(DIFFERENCES), *IN_BFLOAT16, "size = chunk_size", "size = 256"),
     "by_differences_truncated_to_tf32": (*decay(DIFFERENCES), *operands("truncated(tensor)")),

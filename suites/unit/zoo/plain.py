@@ -18,6 +18,19 @@ def truncated(tensor):
     return tensor - lost
 
 
+class InOrder(torch.autograd.Function):
+    """A running sum that adds token after token in float32, both ways. On a CPU, PyTorch's own adds in float64."""
+
+    @staticmethod
+    def forward(ctx, terms, axis):
+        ctx.axis = axis
+        return torch.from_numpy(terms.detach().numpy().cumsum(axis))
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return InOrder.apply(gradient.flip(ctx.axis), ctx.axis).flip(ctx.axis), None
+
+
 def as_if_dense(tensor):
     """What a kernel reads if it ignores the strides."""
     room = tensor.untyped_storage().nbytes() // tensor.itemsize - tensor.storage_offset()
