@@ -14,7 +14,7 @@ shift
 scratch=$(mktemp -d) || exit 255
 trap 'rm -rf "$scratch"' EXIT
 
-say() { echo "bisect: $1. $(grep -v "^Wrote " "$scratch/log" | tail -n 1)"; }
+say() { echo "bisect: $1. $(grep -v "^ " "$scratch/log" | tail -n 1)"; }
 export COLUMNS=1000 # keeps the verdict on one line
 
 slower=0

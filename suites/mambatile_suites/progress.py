@@ -7,7 +7,7 @@ from typing import Self
 import rich.console
 import rich.progress
 
-LOG_INTERVAL = 10.0  # seconds
+FIRST_INTERVAL, LONGEST_INTERVAL = 60.0, 300.0  # seconds between a log's lines; each wait is twice the last
 
 
 class Progress:
@@ -16,6 +16,7 @@ class Progress:
     def __init__(self, title: str, total: int = 0) -> None:
         self._title, self._total, self._done = title, total, 0
         self._start = self._logged = time.monotonic()
+        self._interval = FIRST_INTERVAL
         self._bar = rich.progress.Progress(
             rich.progress.TextColumn(title, markup=False),
             rich.progress.BarColumn(),
@@ -46,7 +47,8 @@ class Progress:
     def update(self, done: int, total: int, item: str = "") -> None:
         self._done, self._total = done, total
         self._bar.update(self._task, completed=done, total=total, description=item)
-        if not self._live and time.monotonic() - self._logged >= LOG_INTERVAL:
+        if not self._live and time.monotonic() - self._logged >= self._interval:
+            self._interval = min(2 * self._interval, LONGEST_INTERVAL)
             self._log(item)
 
     def _log(self, item: str) -> None:

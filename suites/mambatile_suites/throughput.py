@@ -29,6 +29,7 @@ from mambatile_suites.cases.grids import MAMBA2_2_7B
 from mambatile_suites.cases.names import DTYPES
 from mambatile_suites.implementations import OURS, resolve
 from mambatile_suites.machine import usable_device
+from mambatile_suites.stacks.current import current_stack
 from mambatile_suites.status import CannotJudgeError, Status
 
 Side = Callable[[], AbstractContextManager[object]]
@@ -67,7 +68,8 @@ def sides(model: Any, case: Case, device: torch.device) -> dict[str, Side]:
     """mamba_ssm's scan runs in the configuration that `mambatile bench` would give it."""
     space, gpu = resolve(MAMBA_SSM.name, device).space, gpu_of(device)
     assert space is not None
-    entry = Sources(gpu, None, stored_records(None, device), tuned=False).entry(MAMBA_SSM.name, space, case)
+    sources = Sources(gpu, current_stack(), None, stored_records(None, device), tuned=False)
+    entry = sources.entry(MAMBA_SSM.name, space, case)
     theirs = mamba_serving.operators()
 
     @contextmanager

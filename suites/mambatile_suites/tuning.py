@@ -71,13 +71,15 @@ def studies(space: Space, cases: Sequence[Case], device: torch.device, force: bo
 
 
 def unserved(space: Space, cases: list[Case], stored: list[Path], device: torch.device) -> list[Case]:
-    """The cases that a peer supports, and for which it has no record near enough."""
+    """The cases that a peer supports, and for which it has no record near enough, of any compiler."""
     gpu, lacking = gpu_of(device), []
     for case in cases:
         with suppress(NotImplementedError):
             space.families(shape := shape_of(case), gpu)
-            record = records.nearest([*stored, records.cache_folder()], space, shape, gpu)
-            if record is None or not 1 / PEER_REACH <= record.length / case.length <= PEER_REACH:
+            folders = [*stored, records.cache_folder()]
+            found = [records.nearest(folders, space, shape, gpu)]
+            found += records.of_other_compilers(folders, space, shape, gpu).values()
+            if not any(each and 1 / PEER_REACH <= each.length / case.length <= PEER_REACH for each in found):
                 lacking.append(case)
     return lacking
 

@@ -3,11 +3,16 @@
 import pytest
 import torch
 import zoo
+from zoo.plain import InOrder
 
+import mambatile
 from mambatile_suites.cases.case import Case
 from mambatile_suites.cases.fixed import FIXED
 from mambatile_suites.cases.supports import Supports
-from mambatile_suites.equivalence.examine import Depth, Examiner
+from mambatile_suites.equivalence.bounds import Expected
+from mambatile_suites.equivalence.examine import Depth, Examiner, _kept_reference
+from mambatile_suites.equivalence.expectation import drifted_log_decays, exact_log_decays
+from mambatile_suites.operators import parse_case
 
 BY_A_PROPERTY = {
     "updates_the_initial_state": "It changed its input initial_states.",
@@ -76,7 +81,33 @@ def test_sound_implementations_pass_the_fixed_cases():
             )
 
 
-def test_a_running_sum_in_order_drifts_past_the_bound_after_extreme_decays():
-    case = Case.parse("b1-l217-h6-g3-p128-n5-c192-fp16-extreme-bias-init-idle-packed-varlen-int64-s53")
-    assert "token 186 to 189, head 0" in examine("running_sum_in_order", case).fault
-    assert examine("short_formulas", case).fault is None
+DRIFTING = [
+    "b1-l217-h6-g3-p128-n5-c192-fp16-extreme-bias-init-idle-packed-varlen-int64-s53",
+    "grad-b2-l19-h3-p1-n1-fp16-extreme-bias-idle-s1",
+]
+
+
+@pytest.mark.parametrize("name", DRIFTING)
+def test_a_running_sum_in_order_needs_the_drift_term_and_our_torch_backend_does_not(name, monkeypatch):
+    case = parse_case(name)
+    assert examine("running_sum_in_order", case).fault is None
+
+    _kept_reference.cache_clear()
+    monkeypatch.setattr(Expected, "with_drift", lambda part, drifted: part)
+    assert "The output is wrong" in examine("running_sum_in_order", case).fault
+    # PyTorch's cumsum adds in order on a GPU, and in float64 on a CPU.
+    cumsum = torch.Tensor.cumsum
+    monkeypatch.setattr(
+        torch.Tensor, "cumsum", lambda terms, axis: (InOrder.apply if terms.itemsize == 4 else cumsum)(terms, axis)
+    )
+    ours = Examiner(mambatile.mamba_chunk_scan_combined, Supports(), False, torch.device("cpu"))
+    assert ours.examine(case, Depth.FULL).fault is None
+    _kept_reference.cache_clear()
+
+
+def test_the_drift_term_is_what_each_addition_can_lose():
+    # After a sum of 2^20, float32 counts in eighths: a term of 1 may lose a sixteenth, and one of 0.01 itself.
+    dt = torch.tensor([2.0**20, 0.01, 1.0], dtype=torch.float64).reshape(1, 3, 1)
+    inputs = {"dt": dt, "A": -torch.ones(1), "chunk_size": 64}
+    lost = drifted_log_decays(inputs) - exact_log_decays(inputs)
+    assert lost.flatten().tolist() == pytest.approx([1 / 16, 0.01, 1 / 16], rel=1e-5)

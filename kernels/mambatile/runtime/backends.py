@@ -63,8 +63,16 @@ def _obstacle(device: torch.device) -> str | None:
         return None
     if device.type != "cuda":
         return f"x is on {device}, and cuTile needs a CUDA GPU or mambatile_reference.interpret()."
-    problem = toolchain.obstacle(gpu_of(device).arch)
+    problem = gpu_obstacle(device)
     return str(problem) if problem else None
+
+
+def gpu_obstacle(device: torch.device) -> toolchain.Problem | None:
+    """Return why cuTile cannot run on this CUDA device, if anything keeps it from that."""
+    arch, index = gpu_of(device).arch, torch.cuda.current_device() if device.index is None else device.index
+    if (problem := toolchain.obstacle(arch)) or index == 0:
+        return problem
+    return toolchain.mixed_gpus_problem(arch, gpu_of(torch.device("cuda", 0)).arch, index)
 
 
 def _known(name: str, what: str) -> str:

@@ -4,7 +4,7 @@ import os
 import platform
 import sys
 from functools import cache
-from importlib import import_module
+from importlib import import_module, metadata
 
 from mambatile.runtime import cutile_internals
 from mambatile.runtime.driver import driver_problem, find_driver
@@ -65,6 +65,18 @@ def gpu_problem(arch: int) -> Problem | None:
         f"cuTile needs an Ampere GPU (sm_{OLDEST_ARCH}) or a newer one, and this is sm_{arch}. "
         "Only the PyTorch backend runs on it.",
         export_variable("MAMBATILE_BACKEND", "torch"),
+    )
+
+
+@cache
+def mixed_gpus_problem(arch: int, first_arch: int, index: int) -> Problem | None:
+    """Why cuTile cannot launch on GPU `index`: before 1.6 it compiles for the first GPU, whichever one launches."""
+    if arch == first_arch or release(version := metadata.version("cuda-tile")) >= (1, 6):
+        return None
+    return Problem(
+        f"cuTile {version} compiles every kernel for cuda:0, which is sm_{first_arch}, and cuda:{index} is sm_{arch}. "
+        "Upgrade it, or put this GPU first in CUDA_VISIBLE_DEVICES.",
+        pip_install("--upgrade", "cuda-tile"),
     )
 
 

@@ -6,21 +6,24 @@ from pathlib import Path
 from mambatile.runtime.launch import Gpu
 from mambatile.runtime.tuning import choice, records
 from mambatile.runtime.tuning.space import Configuration, Family, Space
-from mambatile_reference.peers import MAMBA_SSM
+from mambatile_reference.peers import MAMBA_SSM, TILEGYM
 from mambatile_suites.benchmarks.job import Entry
 from mambatile_suites.cases.case import Case
 from mambatile_suites.cases.inputs import shape_of
-from mambatile_suites.gate.model import Run
+from mambatile_suites.gate.changes import stack_changes
+from mambatile_suites.gate.model import Run, Stack
 from mambatile_suites.implementations import UnavailableError
 
 POLICY = "built-in policy"
 OWN_AUTOTUNER = "its own autotuner"
 RECORD = "tuning record"
+COMPILERS = {MAMBA_SSM.name: ("Triton",), TILEGYM.name: ("cuTile", "tileiras")}  # among a stack's components
 
 
 @dataclass(frozen=True)
 class Sources:
     gpu: Gpu
+    stack: Stack
     baseline: Run | None
     stored: list[Path]  # folders of tuning records beside the baselines
     tuned: bool  # the user's own records come first
@@ -40,14 +43,26 @@ class Sources:
             return Entry(impl, case, policy, POLICY)
 
         own = records.nearest([records.cache_folder()], space, shape, self.gpu)
-        if replayed and not (self.tuned and own):
+        others = self._other_compilers(impl)
+        if replayed and not others and not (self.tuned and own):
             return Entry(impl, case, *replayed)
         # A peer has no policy, and an untuned one would flatter us, so here the user's records are the last resort.
         if record := own if self.tuned and own else records.nearest(self.stored, space, shape, self.gpu) or own:
             return Entry(impl, case, record.configuration, _describe(record, case))
+        if replayed:
+            return Entry(impl, case, replayed[0], f"nearest {RECORD} ({others})")
+        if found := records.of_other_compilers([*self.stored, records.cache_folder()], space, shape, self.gpu):
+            others, record = min(found.items(), key=lambda each: records.distance(shape, each[1]))
+            length = f", length {record.length}" * (record.length != case.length)
+            return Entry(impl, case, record.configuration, f"nearest {RECORD} ({others}{length})")
         if impl == MAMBA_SSM.name:
             return Entry(impl, case, None, OWN_AUTOTUNER)
         raise UnavailableError(f"not tuned for this GPU and shape. Run: mambatile tune --impl {impl} --grid GRID")
+
+    def _other_compilers(self, impl: str) -> str:
+        """Return the versions that compiled a peer in the baseline, where they are not the present ones."""
+        moved = stack_changes(self.stack, self.baseline.header.stack) if self.baseline else []
+        return ", ".join(f"{each.name} {each.before}" for each in moved if each.name in COMPILERS.get(impl, ()))
 
     def _replayed(self, impl: str, case: Case) -> tuple[Configuration, str] | None:
         for each in self.baseline.measurements if self.baseline else []:

@@ -48,7 +48,11 @@ def measure_case(entries: list[Entry], device: torch.device, witness: Path) -> l
             witness.write_text(entry.name, encoding="utf-8")
             with _skipping([entry], results, device):
                 contenders.append(_prepare(entry, inputs, expectation, stopwatch, device, witness))
-        results |= {each.impl: each for each in race(contenders, partial(nvml.read, device))}
+        measured = race(contenders, partial(nvml.read, device))
+        unlisted = int(nvml.stays_busy(device))
+        for each in measured:
+            others = max(each.details.other_processes, unlisted)
+            results[each.impl] = replace(each, details=replace(each.details, other_processes=others))
     return [results[entry.name] for entry in entries]
 
 
@@ -67,7 +71,7 @@ def call_once(entry: Entry, device: torch.device) -> None:
 
 
 def calibrate(device: torch.device) -> Calibration:
-    """A copy and a matrix product of fixed sizes. They also bring an idle GPU's clocks up."""
+    """Time a copy and a matmul of fixed sizes, and fixed work for the host. They also bring an idle GPU's clocks up."""
     on_gpu = device.type == "cuda"
     size, dtype = (4096, torch.bfloat16) if on_gpu else (256, torch.float32)
     source = torch.rand(2**27 if on_gpu else 2**21, device=device)
@@ -75,7 +79,14 @@ def calibrate(device: torch.device) -> Calibration:
     stopwatch = Stopwatch(device)
     copy = stopwatch.samples(stopwatch.prepare(partial(torch.neg, source)), CALIBRATION_SAMPLES)
     product = stopwatch.samples(stopwatch.prepare(partial(torch.mm, matrix, matrix)), CALIBRATION_SAMPLES)
-    return Calibration(2 * source.nbytes, copy, 2 * size**3, product)
+    host = [host_seconds(_host_work) for _ in range(CALIBRATION_SAMPLES)]
+    return Calibration(2 * source.nbytes, copy, 2 * size**3, product, host)
+
+
+def _host_work() -> None:
+    """Do what a launcher does between its kernels: run Python, and make small tensors and views."""
+    for size in range(1, 65):
+        torch.empty(size, 2).transpose(0, 1).stride()
 
 
 def dissect(measured: list[tuple[Entry, Measurement]], device: torch.device) -> list[Measurement]:

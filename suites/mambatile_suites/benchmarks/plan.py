@@ -1,8 +1,6 @@
 """From what the user asked for to a job, and to the baseline that answers for it."""
 
-import hashlib
-import subprocess
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -13,33 +11,19 @@ from mambatile_suites.benchmarks import nvml
 from mambatile_suites.benchmarks.configurations import Sources
 from mambatile_suites.benchmarks.job import Entry, Job
 from mambatile_suites.benchmarks.measure import skip_for
+from mambatile_suites.benchmarks.request import BenchRequest
+from mambatile_suites.benchmarks.sources import current_commit, source_digest
 from mambatile_suites.cases.case import Case
 from mambatile_suites.cases.grids import default_grid, load, select
 from mambatile_suites.cases.names import NamedCase
-from mambatile_suites.gate.baselines import find_baseline, gpu_folder, read_baseline, search_path
-from mambatile_suites.gate.model import Commit, Header, Run, Skip, Stack
+from mambatile_suites.gate.baselines import Baseline, gpu_folder, search_path
+from mambatile_suites.gate.model import Header, Skip, Stack
 from mambatile_suites.gate.shards import split
 from mambatile_suites.implementations import OURS, UnavailableError, resolve_for_timing
 from mambatile_suites.operators import operator_of
 
 
-@dataclass(frozen=True)
-class Request:
-    impls: list[str]  # none: ours, gated, beside every peer
-    grid: str | None
-    cases: list[str]
-    baselines: Path | None
-    baseline: Path | None
-    tuned: bool
-    out: Path
-    shard: str | None = None  # "I/N"
-    baseline_stack: str | None = None
-
-    def baseline_file(self, device: str, stack: str, grid: str) -> Path | None:
-        return self.baseline or find_baseline(self.baselines, device, self.baseline_stack or stack, grid)
-
-
-def plan(request: Request, device: torch.device, stack: Stack) -> tuple[Job, Run | None]:
+def plan(request: BenchRequest, device: torch.device, stack: Stack) -> tuple[Job, Baseline | None]:
     on_gpu = device.type == "cuda"
     asked = request.grid or default_grid(on_gpu)
     (grid, _), cases, card = load(asked), select(asked, request.cases), nvml.describe(device)
@@ -50,16 +34,16 @@ def plan(request: Request, device: torch.device, stack: Stack) -> tuple[Job, Run
     pairs = [(impl, case) for case in cases for impl in [*gated, *(() if alone else operator_of(case).peers or PEERS)]]
     planned = [(impl, case.name) for impl, case in pairs]
 
-    path = request.baseline_file(card.name, stack.name, grid)
+    header = Header(grid, planned, gated, card, stack, current_commit(), shard=shard)
     # `merge` looks for the cases that have vanished from all shards.
-    base = read_baseline(path, planned if narrowed or shard else None, named=request.baseline is not None)
-    stored = stored_records(request.baselines, device)
-    replayable = base if base and base.header.device.name == card.name else None
-    sources = Sources(gpu_of(device), replayable, stored, request.tuned) if on_gpu else None
+    base = request.lookup.find(header, whole=not narrowed and not shard)
+    stored = stored_records(request.lookup.folder, device)
+    replayable = base.run if base and base.run.header.device.name == card.name else None
+    sources = Sources(gpu_of(device), stack, replayable, stored, request.tuned) if on_gpu else None
 
     outcomes = [_entry(impl, case, device, sources, impl in gated) for impl, case in pairs]
     skipped = [each for each in outcomes if isinstance(each, Skip)]
-    header = Header(grid, planned, gated, card, stack, _commit(), skipped=skipped, shard=shard)
+    header = replace(header, skipped=skipped, sources=source_digest(gated))
     rests = {each.case: each.details.rest for each in replayable.measurements} if replayable else {}
     entries = [replace(each, rest=rests.get(each.case.name, 0.0)) for each in outcomes if isinstance(each, Entry)]
     return Job(entries, header, request.out), base
@@ -83,17 +67,3 @@ def _entry(impl: str, case: NamedCase, device: torch.device, sources: Sources | 
         if gated and not isinstance(error, NotImplementedError):
             raise
         return skip_for(Entry(impl, case), error)  # a peer that is broken on this stack is reported, and no more
-
-
-def _commit() -> Commit:
-    """Of the working folder: in a user's project it is their kernel that changes."""
-
-    def git(*arguments: str) -> bytes:
-        return subprocess.run(["git", *arguments], capture_output=True, check=True).stdout.strip()
-
-    try:
-        patch = git("diff", "--no-ext-diff", "--no-color", "HEAD", "--")
-        digest = hashlib.sha256(patch).hexdigest()[:16] if patch else None
-        return Commit(git("rev-parse", "HEAD").decode(), bool(patch), digest)
-    except (OSError, subprocess.CalledProcessError):
-        return Commit(None)

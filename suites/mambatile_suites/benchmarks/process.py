@@ -37,9 +37,9 @@ def unfinished(job: Job, earlier: Run | None) -> list[Entry]:
     return [entry for entry in job.entries if entry.case.name not in done]
 
 
-def write_blank(job: Job) -> None:
-    """A run file that says that everything is missing, so that no earlier one passes for this job's."""
-    store.write_draft(job.out, Run(datetime.now(UTC).isoformat(), job.header, []))
+def write_start(job: Job, earlier: Run | None) -> None:
+    """Write the run that is being resumed, or else one that says that everything is missing."""
+    store.write_draft(job.out, earlier or Run(datetime.now(UTC).isoformat(), job.header, []))
 
 
 def time_job(job: Job, device: torch.device, timer: Timer, earlier: Run | None = None) -> bool:

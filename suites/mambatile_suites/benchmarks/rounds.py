@@ -41,7 +41,7 @@ def race(
     least = min(max(each.blank.details.rest for each in contenders), RESTS[-1])
     for rest in (rest for rest in RESTS if rest >= least):
         for _ in range(COOLING_STEPS):  # checking the outputs was hard work
-            if not (rested := read()).power_capped:
+            if not (rested := read()).power_capped and not rested.throttled:
                 break
             sleep(COOLING_STEP)
         measured = _rounds(contenders, ROUNDS, rest, read, sleep)
@@ -100,5 +100,6 @@ def _filled(contender: Contender, seconds: list[float], readings: list[Reading],
         sm_clock_mhz=[reading.sm_clock_mhz for reading in readings if reading.sm_clock_mhz],
         power_capped=any(reading.power_capped for reading in readings),
         other_processes=max(reading.other_processes for reading in readings),
+        throttled=sorted({reason for reading in readings for reason in reading.throttled}),
     )
     return replace(contender.blank, seconds=seconds, details=details)

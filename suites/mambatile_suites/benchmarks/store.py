@@ -4,27 +4,17 @@ import os
 import subprocess
 import sys
 import tempfile
-from dataclasses import asdict
 from pathlib import Path
 
 from mambatile_suites.gate.model import Run
-from mambatile_suites.gate.runfile import read_document, read_run, write_document
+from mambatile_suites.gate.runfile import document_of, read_document, read_run, write_document
 from mambatile_suites.status import CannotJudgeError
 
 HERE = Path(__file__).parent
 
 
 def write_draft(path: Path, run: Run) -> None:
-    """All that our own commands read. pytest-benchmark's tools need its statistics too."""
-    benchmarks = [
-        {
-            "params": {"impl": each.impl, "case": each.case},
-            "extra_info": asdict(each.details),
-            "stats": {"data": each.seconds},
-        }
-        for each in run.measurements
-    ]
-    write_document(path, {"benchmarks": benchmarks, "datetime": run.date}, run.header)
+    write_document(path, document_of(run), run.header)
 
 
 def complete(path: Path) -> None:

@@ -1,16 +1,20 @@
 """`mambatile accept`: make a run the baseline for its GPU, stack and grid."""
 
+import hashlib
 import sys
-from dataclasses import replace
+import tempfile
+from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated
 
 import typer
+from filelock import FileLock
 
 from mambatile_suites.cli.compare import DEFAULT_THRESHOLD, Threshold, parse_threshold
-from mambatile_suites.gate.acceptance import dropped, objections
-from mambatile_suites.gate.baselines import LOCAL, baseline_path, find_baseline
+from mambatile_suites.gate import comparison
+from mambatile_suites.gate.acceptance import bests, dropped, objections, regressions
+from mambatile_suites.gate.baselines import LOCAL, Baseline, Lookup, baseline_path
 from mambatile_suites.gate.model import Acceptance, Run
 from mambatile_suites.gate.runfile import DEFAULT_RUN, parse_run, read_document, read_run, write_document
 from mambatile_suites.gate.verdict import judge, restrict
@@ -27,9 +31,12 @@ def command(
     allow_fewer: Annotated[
         bool, typer.Option("--allow-fewer", help="Replace a baseline that has measurements which this run lacks.")
     ] = False,
+    allow_slower: Annotated[
+        bool, typer.Option("--allow-slower", help="Store a run that is worse than the best one accepted so far.")
+    ] = False,
     threshold: Threshold = DEFAULT_THRESHOLD,
 ) -> Status:
-    """Make a run the baseline for its GPU, stack and grid, unless it is wrong, incomplete or inconclusive."""
+    """Make a run the baseline of its GPU, stack and grid, unless it is wrong, incomplete, inconclusive or slower."""
     share = parse_threshold(threshold)
     if not reason.strip(". \t\r\n"):
         raise CannotJudgeError('--reason says nothing. Say why the baseline moves: --reason "first run on this GPU".')
@@ -40,30 +47,56 @@ def command(
         print(f"error: {path} cannot be a baseline: {reasons}. Nothing was written.", file=sys.stderr)
         return worst(status for status, _ in found)
 
-    key = run.header.device.name, run.header.stack.name, run.header.grid
-    # A new local baseline hides a shipped one, so that counts as replacing it too.
-    previous_path = find_baseline(baselines, *key)
-    previous = _read_previous(previous_path) if previous_path else None
-    lost = [one_line(f"{impl} on {case}") for impl, case in dropped(run, previous)] if previous else []
-    if lost and not allow_fewer:
-        raise CannotJudgeError(
-            f"{path} lacks {counted(len(lost), 'measurement')} that {previous_path} has: {listed(lost, 3)}. "
-            "Measure the whole grid, or drop them on purpose with --allow-fewer."
-        )
-
-    target = baseline_path(baselines or LOCAL, *key)
-    accepted = Acceptance(reason.strip(), datetime.now(UTC).isoformat(timespec="seconds"))
-    write_document(target, document, replace(run.header, accepted=accepted))
+    target = baseline_path(baselines or LOCAL, run.header.device.name, run.header.stack.name, run.header.grid)
+    with _turn(target):
+        previous = _previous(run, baselines)
+        lost = _lost(run, target, previous)
+        if lost and not allow_fewer:
+            raise CannotJudgeError(
+                f"{path} lacks {counted(len(lost), 'measurement')} of the present baseline: {listed(lost, 3)}. "
+                "Measure the whole grid, or drop them on purpose with --allow-fewer."
+            )
+        worse = regressions(run, previous.run, share) if previous else {}
+        if previous and worse and not allow_slower:
+            print(
+                one_line(
+                    f"error: against the best run accepted into {previous.path}, {listed([*worse.values()], 3)}. "
+                    "Nothing was written. If that is intended, add --allow-slower."
+                ),
+                file=sys.stderr,
+            )
+            return Status.FAILED
+        remembered = bests(run, previous.run, set(worse)) if previous else [None] * len(run.measurements)
+        for benchmark, best in zip(document["benchmarks"], remembered, strict=True):
+            benchmark["extra_info"]["best"] = best and asdict(best)
+        document.pop(comparison.KEY, None)
+        accepted = Acceptance(reason.strip(), datetime.now(UTC).isoformat(timespec="seconds"))
+        write_document(target, document, replace(run.header, accepted=accepted))
     if previous:
-        print(f"Against the previous baseline: {judge(run, restrict(previous, run.header.planned), share).headline}")
+        headline = judge(run, restrict(previous.run, run.header.planned), share).headline
+        print(f"Against the previous baseline: {headline}")
     if lost:
         print(f"Dropped: {listed(lost)}.")
     print(f"Accepted {counted(len(run.measurements), 'measurement')} as {target}")
     return Status.PASSED
 
 
-def _read_previous(path: Path) -> Run:
+def _turn(target: Path) -> FileLock:
+    """Return the lock on a baseline. Its file is a temporary one, so that none is left to be committed."""
+    name = hashlib.sha256(bytes(target.resolve())).hexdigest()[:16]
+    return FileLock(Path(tempfile.gettempdir(), f"mambatile-accept-{name}.lock"))
+
+
+def _previous(run: Run, baselines: Path | None) -> Baseline | None:
+    """Return the baseline that gates this run until now. It may be a shipped one, or another stack's."""
     try:
-        return read_run(path)
+        return None if baselines and not baselines.exists() else Lookup(baselines).find(run.header, whole=True)
     except CannotJudgeError as error:
         raise CannotJudgeError(f"The present baseline is unreadable; to replace it, delete it first. {error}") from None
+
+
+def _lost(run: Run, target: Path, previous: Baseline | None) -> list[str]:
+    """Return what the run lacks of the baseline that it overwrites, or else of a shipped one that it hides."""
+    hidden = previous.run if previous and previous.path.parent.name == target.parent.name else None
+    replaced = read_run(target) if target.is_file() else hidden
+    return [one_line(f"{impl} on {case}") for impl, case in dropped(run, replaced)] if replaced else []

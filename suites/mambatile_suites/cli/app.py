@@ -1,11 +1,12 @@
 """The command table, and the one place where errors become exit statuses."""
 
+import io
 import sys
 import traceback
 from collections.abc import Callable
 from functools import wraps
 from importlib import import_module
-from typing import Any
+from typing import Any, TextIO
 
 import typer
 
@@ -20,6 +21,9 @@ def exiting(command: Callable[..., Status]) -> Callable[..., None]:
             status = command(**options)
         except (CannotJudgeError, OSError) as error:
             print(f"error: {error}", file=sys.stderr)
+            status = Status.CANNOT_JUDGE
+        except KeyboardInterrupt:
+            print("error: interrupted.", file=sys.stderr)
             status = Status.CANNOT_JUDGE
         except Exception:  # Python's own status for a crash is 1, which here means "wrong or slower"
             traceback.print_exc()
@@ -44,7 +48,25 @@ def application(commands: tuple[str, ...] = COMMANDS) -> typer.Typer:
     return app
 
 
+class _Pipe(io.FileIO):
+    """Drops what is written once its reader has gone, so that `| head` changes neither the verdict nor the files."""
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except BrokenPipeError:
+            return len(data)
+
+
+def _outliving_its_reader(stream: TextIO) -> TextIO:
+    if stream.isatty():
+        return stream
+    pipe = io.BufferedWriter(_Pipe(stream.fileno(), "w", closefd=False))
+    return io.TextIOWrapper(pipe, stream.encoding, stream.errors, line_buffering=True)
+
+
 def main() -> None:
+    sys.stdout, sys.stderr = map(_outliving_its_reader, (sys.stdout, sys.stderr))
     # Loading only the command that was asked for keeps `doctor` alive when another one's imports are broken.
     asked = tuple(name for name in sys.argv[1:2] if name in COMMANDS)
     try:

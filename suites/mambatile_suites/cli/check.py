@@ -8,13 +8,9 @@ import typer
 from mambatile_suites.cli import options
 from mambatile_suites.equivalence.display import print_check
 from mambatile_suites.machine import usable_device
-from mambatile_suites.stacks.current import current_stack, stack_lines
+from mambatile_suites.stacks.current import current_stack, print_stack
 from mambatile_suites.status import CannotJudgeError, Status
 
-Examples = Annotated[
-    int | None,
-    typer.Option(min=0, metavar="N", help="How many cases to draw.", show_default="as many as a minute allows"),
-]
 Declared = Annotated[
     list[str] | None,
     typer.Option(
@@ -41,7 +37,7 @@ Configuration = Annotated[
 def command(
     impls: options.Impls = None,
     cases: options.Cases = None,
-    examples: Examples = None,
+    examples: options.Examples = None,
     seed: options.Seed = 0,
     declared: Declared = None,
     operators: Operators = None,
@@ -50,6 +46,7 @@ def command(
     timeout: Timeout = None,
     workers: Workers = None,
     require_gpu: options.RequireGpu = False,
+    verbose: options.Verbose = False,
 ) -> Status:
     """Hold implementations to the float64 reference, to Triton and to the properties, on fixed and random cases."""
     device = usable_device(require_gpu)
@@ -69,11 +66,11 @@ def command(
         workers=workers,
         configuration=_configuration(configuration),
     )
-    print(*stack_lines(current_stack()), sep="\n", flush=True)
+    print_stack(current_stack(), verbose)
     step, results = check(request, device)
-    print_check(step, results)
     if keep and (new := kept.keep(keep, [each.failures[0].case for each in results if each.failures])):
         print(f"Added to {keep}: {', '.join(new)}")
+    print_check(step, results, verbose)
     return Status(step.status)
 
 

@@ -5,15 +5,17 @@ from typing import Annotated
 
 import typer
 
+from mambatile_suites.cli import options
+from mambatile_suites.gate.baselines import Baseline
+from mambatile_suites.gate.comparison import comparison_with
 from mambatile_suites.gate.runfile import read_run
-from mambatile_suites.gate.verdict import accept_command, judge
+from mambatile_suites.gate.verdict import accept_command
 from mambatile_suites.report.terminal import print_verdict
 from mambatile_suites.status import CannotJudgeError, Status
 
 DEFAULT_THRESHOLD = "3%"
-Threshold = Annotated[
-    str, typer.Option(metavar="SHARE", help="The slowdown that fails: a fraction (0.05) or a percentage (5%).")
-]
+THRESHOLD_HELP = "The slowdown that fails: a fraction (0.05) or a percentage (5%)."
+Threshold = Annotated[str, typer.Option(metavar="SHARE", help=THRESHOLD_HELP)]
 
 
 def parse_threshold(text: str) -> float:
@@ -34,10 +36,11 @@ def command(
     base: Annotated[Path, typer.Argument(metavar="BASE", help="The baseline, or any earlier run file.")],
     new: Annotated[Path, typer.Argument(metavar="NEW", help="The run file to judge.")],
     threshold: Threshold = DEFAULT_THRESHOLD,
+    verbose: options.Verbose = False,
 ) -> Status:
     """Judge a run against a baseline: time, peak memory, eager time and error."""
     share = parse_threshold(threshold)
-    baseline, run = read_run(base), read_run(new)
-    verdict = judge(run, baseline, share, accept=accept_command(new))
-    print_verdict(run, verdict)
+    baseline, run = Baseline(base, read_run(base)), read_run(new)
+    verdict = comparison_with(baseline, share).judge(run, accept_command(new))
+    print_verdict(run, verdict, verbose)
     return verdict.status

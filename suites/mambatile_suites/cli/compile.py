@@ -32,6 +32,8 @@ def command(
         raise CannotJudgeError(f"--timeout is {timeout:g}; give more than 0 seconds and at most {LONGEST_TIMEOUT}.")
     if baselines and not baselines.is_dir() and (baselines.exists() or not accept):
         raise CannotJudgeError(f"--baselines is {baselines}, which is not a folder. --accept makes a new one.")
+    if baselines:
+        baselines.mkdir(parents=True, exist_ok=True)
     if not cutile_has_wheel():
         raise CannotJudgeError(f"{step.NO_WHEEL} Run the compile check on Linux.")
     request = step.Request(baselines, archs, export, timeout, require_baseline)

@@ -43,7 +43,12 @@ OutFolder = Annotated[Path, typer.Option(metavar="DIR", help="For run.json and t
 Tuned = Annotated[bool, typer.Option("--tuned", help="Run what `mambatile tune` found, not the stored configurations.")]
 RequireGpu = Annotated[bool, typer.Option("--require-gpu", help="Exit 2 where there is no usable GPU.")]
 Resume = Annotated[bool, typer.Option("--resume", help="Keep the run file's finished cases, and measure the rest.")]
-Examples = Annotated[int, typer.Option(min=0, metavar="N", help="How many shapes to draw, besides the fixed cases.")]
+Examples = Annotated[
+    int | None,
+    typer.Option(
+        min=0, metavar="N", help="How many cases each operator draws.", show_default="100, or fewer with many operators"
+    ),
+]
+Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Print every table, count and finding.")]
 Seed = Annotated[int, typer.Option(min=0, metavar="N", help="Another seed draws other cases.")]
-EXAMPLES = 45
 CASE_SECONDS = 180.0

@@ -1,25 +1,24 @@
 """`mambatile run`: the whole job. Check, bench, compare and report."""
 
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from mambatile_suites.benchmarks.timer import Timer
+from mambatile_suites.benchmarks.request import BenchRequest
 from mambatile_suites.cli import options
 from mambatile_suites.cli.compare import DEFAULT_THRESHOLD, Threshold, parse_threshold
 from mambatile_suites.compilation.step import compile_step
-from mambatile_suites.equivalence.display import print_check
+from mambatile_suites.equivalence.display import print_check, print_summary
+from mambatile_suites.gate.baselines import Lookup
 from mambatile_suites.gate.model import Checked, Step
 from mambatile_suites.gate.required import require_baseline_in
-from mambatile_suites.gate.resumption import read_earlier
 from mambatile_suites.gate.runfile import DEFAULT_RUN, read_run
-from mambatile_suites.gate.verdict import accept_command, judge
-from mambatile_suites.machine import usable_device
-from mambatile_suites.report import write_reports
-from mambatile_suites.report.terminal import print_verdict
-from mambatile_suites.stacks.current import current_stack, stack_lines
+from mambatile_suites.gate.verdict import accept_command
+from mambatile_suites.job import measure
+from mambatile_suites.replacing import replacing
+from mambatile_suites.report import publish, report_paths
 from mambatile_suites.status import Status
 from mambatile_suites.versus import rematch
 from mambatile_suites.versus.turns import grid_options
@@ -43,58 +42,44 @@ def command(
     confirm: Annotated[
         bool, typer.Option("--confirm", help="Let a slower case take turns with the baseline's commit, and judge that.")
     ] = False,
-    examples: options.Examples = options.EXAMPLES,
+    no_check: Annotated[
+        bool, typer.Option("--no-check", help="Leave the equivalence suite and the compile check out.")
+    ] = False,
+    examples: options.Examples = None,
     seed: options.Seed = 0,
     require_gpu: options.RequireGpu = False,
     require_baseline: options.RequireBaseline = False,
+    verbose: options.Verbose = False,
 ) -> Status:
     """Check the numbers, time the kernels against the peers and the baseline, and write the reports.
 
     With no GPU the kernels are interpreted and compiled, and their speed is not measured.
     """
-    share, path, named = parse_threshold(threshold), out / DEFAULT_RUN.name, list(dict.fromkeys(impls or []))
-    with Timer() as timer:
-        device = usable_device(require_gpu)
-        from mambatile_suites.benchmarks import plan, process
-        from mambatile_suites.benchmarks.precompile import precompile
-
-        stack = current_stack()
-        print(*stack_lines(stack), sep="\n", flush=True)
-        out.mkdir(parents=True, exist_ok=True)
-        request = plan.Request(named, grid, cases or [], baselines, baseline, tuned, path, shard, baseline_stack)
-        job, base = plan.plan(request, device, stack)
-        earlier = read_earlier(path, job.header) if resume else None
-        if job.header.shard and job.header.shard.index > 1:
-            print(
-                "The equivalence suite is left to shard 1. Each benchmark's output is still checked here.", flush=True
-            )
-        else:
-            steps, checked = _check(named, examples, seed, baselines, device)
-            job = replace(job, header=replace(job.header, checked=checked, steps=steps))
-        precompile(process.unfinished(job, earlier), device)
-        finished = process.time_job(job, device, timer, earlier)
-        finished = finished and process.measure_again(job, judge(read_run(path), base, share).suspects, device, timer)
-    if finished and confirm:
-        lender = request.baseline_file(job.header.device.name, stack.name, job.header.grid)
-        rematch.confirm(path, judge(read_run(path), base, share), grid_options(grid), lender)
-    if require_baseline:
-        require_baseline_in(path, base, accept_command(path, baselines), baseline_stack)
-
-    run = read_run(path)
-    verdict = judge(run, base, share, accept=accept_command(path, baselines))
-    written = write_reports(run, verdict, out)
-    print_verdict(run, verdict)
-    print(f"Wrote {', '.join(map(str, [path, *written]))}")
-    return verdict.status
+    path, named = out / DEFAULT_RUN.name, list(dict.fromkeys(impls or []))
+    with replacing(path, *report_paths(out)):
+        share, lookup = parse_threshold(threshold), Lookup(baselines, baseline, baseline_stack)
+        request = BenchRequest(named, grid, cases or [], lookup, tuned, path, shard)
+        check = None if no_check else partial(_check, named, examples, seed, baselines, verbose)
+        done = measure(request, require_gpu=require_gpu, resume=resume, verbose=verbose, check=check, threshold=share)
+        if done.finished and confirm and done.baseline:
+            rematch.confirm(path, done.comparison.judge(read_run(path)), grid_options(grid), done.baseline.path)
+        accept = accept_command(path, baselines)
+        if require_baseline:
+            require_baseline_in(path, done.comparison.base, accept)
+        run = read_run(path)
+        return publish(run, done.comparison.judge(run, accept), out, verbose)
 
 
 def _check(
-    impls: list[str], examples: int, seed: int, baselines: Path | None, device: "torch.device"
+    impls: list[str], examples: int | None, seed: int, baselines: Path | None, verbose: bool, device: "torch.device"
 ) -> tuple[list[Step], list[Checked]]:
     from mambatile_suites.equivalence import suite
 
     step, checked = suite.check(suite.Request(impls, [], examples, seed, options.CASE_SECONDS), device)
-    print_check(step, checked)
+    if verbose:
+        print_check(step, checked, verbose)
+    else:
+        print_summary(step, verbose)
     if device.type == "cpu" and not impls:  # on a GPU the kernels are about to be compiled for real
-        return [step, compile_step(baselines)], checked
+        return [step, compile_step(baselines, verbose)], checked
     return [step], checked

@@ -10,9 +10,9 @@ import typer
 from mambatile_suites.cli import options
 from mambatile_suites.cli.compare import DEFAULT_THRESHOLD, Threshold, parse_threshold
 from mambatile_suites.gate.runfile import DEFAULT_RUN
-from mambatile_suites.gate.verdict import judge
-from mambatile_suites.report import write_reports
-from mambatile_suites.report.terminal import print_verdict
+from mambatile_suites.gate.verdict import REPLAY_OUT, judge
+from mambatile_suites.replacing import replacing
+from mambatile_suites.report import publish, report_paths
 from mambatile_suites.status import Status
 from mambatile_suites.versus.resources import compare_resources, compare_usage
 from mambatile_suites.versus.sides import HERE, OURS, modules_of, open_side
@@ -32,24 +32,22 @@ def command(
         Path, typer.Option(metavar="DIR", help="For each turn's run file and the reports.")
     ] = DEFAULT_RUN.parent / "versus",
     require_gpu: options.RequireGpu = False,
+    verbose: options.Verbose = False,
 ) -> Status:
     """Judge NEW against BASE with no stored baseline: versions, speed, error and compiled resources."""
-    share, modules = parse_threshold(threshold), modules_of(impls or [])
+    modules = modules_of(impls or [])
     bench = [*(f"--impl={impl}" for impl in impls or []), *(f"--case={case}" for case in cases or [])]
     bench += grid_options(grid) + ["--require-gpu"] * require_gpu
 
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+    with replacing(*report_paths(out)), tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        share = parse_threshold(threshold)
         sides = open_side(base, Path(scratch, "base"), modules), open_side(new, Path(scratch, "new"), modules)
         before, after = take_turns(sides, bench, out)
         step = compare_usage(after, before)
         if step is None and OURS in modules:
             step = compare_resources(sides, after.header.device)
-    if step:
-        after = replace(after, header=replace(after.header, steps=[step]))
-        print(*step.notes, sep="\n")
-
-    verdict = replace(judge(after, before, share), accept_command=None)
-    written = write_reports(after, verdict, out)
-    print_verdict(after, verdict)
-    print(f"Wrote {', '.join(map(str, written))}")
-    return verdict.status
+        if step:
+            after = replace(after, header=replace(after.header, steps=[step]))
+            print(*step.notes, sep="\n")
+        verdict = judge(after, before, share, replay=["mambatile", "versus", base, new, *REPLAY_OUT])
+        return publish(after, replace(verdict, accept_command=None), out, verbose)

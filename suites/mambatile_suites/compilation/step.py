@@ -11,14 +11,13 @@ from mambatile_suites.compilation.judge import STATUS, Verdict, judge
 from mambatile_suites.compilation.launches import Source, built_in_launches
 from mambatile_suites.compilation.resources import Resources
 from mambatile_suites.compilation.stored import find_stored, read_stored, stored_path, write_stored
-from mambatile_suites.compilation.table import describe, show
+from mambatile_suites.compilation.table import describe, show_changes, show_table
 from mambatile_suites.compilation.targets import TARGETS, Row
 from mambatile_suites.gate.baselines import search_path
-from mambatile_suites.gate.model import Step
+from mambatile_suites.gate.model import COMPILE, Step
 from mambatile_suites.stacks.current import current_stack
 from mambatile_suites.status import CannotJudgeError, Status, worst
 
-NAME = "compile"
 NO_WHEEL = "cuTile has no wheel for this platform, so no kernel was compiled."
 
 
@@ -30,16 +29,17 @@ class Request:
     timeout: float = COMPILE_SECONDS
     require_baseline: bool = False
     source: Source = built_in_launches
+    with_table: bool = True
 
 
-def compile_step(baselines: Path | None) -> Step:
+def compile_step(baselines: Path | None, verbose: bool) -> Step:
     """For `mambatile run`, whose other steps go on even where this one cannot judge."""
     if not cutile_has_wheel():
-        return _said(Step(NAME, Status.PASSED, f"not run: {NO_WHEEL}"))
+        return _said(Step(COMPILE, Status.PASSED, f"not run: {NO_WHEEL}"))
     try:
-        return check(Request(baselines))
+        return check(Request(baselines, with_table=verbose))
     except CannotJudgeError as error:
-        return _said(Step(NAME, Status.CANNOT_JUDGE, "not run: the set-up is at fault", [str(error)]))
+        return _said(Step(COMPILE, Status.CANNOT_JUDGE, "not run: the set-up is at fault", [str(error)]))
 
 
 def check(request: Request) -> Step:
@@ -58,8 +58,8 @@ def check(request: Request) -> Step:
     elif any(verdict.kind in ("worse", "new", "vanished") for verdict in verdicts):
         notes.append(f"If these changes are intended: {command}")
     status = worst(STATUS[verdict.kind] for verdict in verdicts)
-    _said(Step(NAME, status, summary, notes))
-    return Step(NAME, status, summary, [*(describe(verdict) for verdict in verdicts if verdict.reasons), *notes])
+    _said(Step(COMPILE, status, summary, notes))
+    return Step(COMPILE, status, summary, [*(describe(verdict) for verdict in verdicts if verdict.reasons), *notes])
 
 
 def accept(request: Request, reason: str) -> Step:
@@ -67,7 +67,9 @@ def accept(request: Request, reason: str) -> Step:
     stack = current_stack().name
     verdicts = _verdicts(request, _stored(request, stack)[0])
     if any(verdict.kind == "failed" for verdict in verdicts):
-        return _said(Step(NAME, Status.FAILED, _summary(verdicts), ["Nothing was stored: every kernel must compile."]))
+        return _said(
+            Step(COMPILE, Status.FAILED, _summary(verdicts), ["Nothing was stored: every kernel must compile."])
+        )
     tileiras = find_tileiras()
     assert tileiras  # it has just compiled
     rows = {verdict.row: verdict.outcome for verdict in verdicts if isinstance(verdict.outcome, Resources)}
@@ -76,7 +78,7 @@ def accept(request: Request, reason: str) -> Step:
         path = stored_path(search_path(request.baselines)[0], stack, arch)
         write_stored(path, {row: used for row, used in rows.items() if row.arch == arch}, tileiras.build, reason)
         notes.append(f"Stored {path}")
-    return _said(Step(NAME, Status.PASSED, _summary(verdicts), notes))
+    return _said(Step(COMPILE, Status.PASSED, _summary(verdicts), notes))
 
 
 def _stored(request: Request, stack: str) -> tuple[dict[Row, Resources] | None, list[str]]:
@@ -94,7 +96,9 @@ def _stored(request: Request, stack: str) -> tuple[dict[Row, Resources] | None, 
 
 def _verdicts(request: Request, stored: dict[Row, Resources] | None) -> list[Verdict]:
     verdicts = judge(compile_all(request.source, request.archs, request.export, request.timeout), stored)
-    show(verdicts)
+    if request.with_table:
+        show_table(verdicts)
+    show_changes(verdicts)
     return verdicts
 
 

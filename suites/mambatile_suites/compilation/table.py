@@ -19,7 +19,7 @@ STYLES = {Status.PASSED: "", Status.FAILED: "bold red", Status.CANNOT_JUDGE: "bo
 NUMBERS = ("registers", "spill B", "shared B")
 
 
-def show(verdicts: list[Verdict]) -> None:
+def show_table(verdicts: list[Verdict]) -> None:
     console = Console(width=None if sys.stdout.isatty() else LOG_WIDTH, markup=False, highlight=False)
     ordered = sorted(verdicts, key=lambda verdict: (verdict.row.case, verdict.row.kernel, verdict.row.arch))
     for case, members in groupby(ordered, lambda verdict: verdict.row.case):
@@ -31,6 +31,9 @@ def show(verdicts: list[Verdict]) -> None:
             table.add_row(verdict.row.kernel, f"sm_{verdict.row.arch}", *_cells(verdict), kind)
         console.print(Text(f"\n{case}", "bold"), table)
     print()
+
+
+def show_changes(verdicts: list[Verdict]) -> None:
     logs = set()
     for verdict in verdicts:
         if verdict.reasons:

@@ -60,10 +60,13 @@ def diagnose() -> Diagnosis:
         cutile = _cutile(worker, torch)
         compilers = {arch: _tileiras(arch) for arch in archs or [ARCH_WITHOUT_GPU]}
         findings = [found_driver, torch, cutile, *compilers.values()]
-        for device, card in cards.items():
+        for index, (device, card) in enumerate(cards.items()):
+            first = cards["cuda:0"]
             if problem := toolchain.gpu_problem(card.arch):
                 accepted = os.environ.get(probes.BACKEND) == "torch"
                 findings.append(Finding(device, "note", problem.cause) if accepted else _failed(device, problem))
+            elif cutile.state == "ok" and (problem := toolchain.mixed_gpus_problem(card.arch, first.arch, index)):
+                findings.append(_failed(device, problem))
             else:
                 findings.append(_kernel(worker, card.arch, device, [found_driver, torch, cutile, compilers[card.arch]]))
         if not cards:

@@ -46,8 +46,7 @@ def probe_backend(device_name: str) -> tuple[str | None, str]:
     _forget_cached_kernels()
     import torch
 
-    from mambatile.runtime.backends import BackendUnavailableError, FallbackWarning, choose_backend
-    from mambatile.runtime.launch import gpu_of
+    from mambatile.runtime.backends import BackendUnavailableError, FallbackWarning, choose_backend, gpu_obstacle
 
     device = torch.device(device_name)
     try:
@@ -59,7 +58,7 @@ def probe_backend(device_name: str) -> tuple[str | None, str]:
         return backend, f"{BACKEND} is {os.environ[BACKEND]}."
     if device.type != "cuda":
         return backend, "cuTile needs a GPU."
-    problem = toolchain.obstacle(gpu_of(device).arch)
+    problem = gpu_obstacle(device)
     return backend, f"It is the fallback. {problem.cause}" if problem else "cuTile can run on this GPU."
 
 

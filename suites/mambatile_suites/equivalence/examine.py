@@ -23,6 +23,7 @@ from mambatile_suites.operators.operator import CallError, Function, Judge, NoGr
 UNCHANGED, REUSED, REPEATS = "inputs stay unchanged", "new values in the same tensors", "same bits again"
 OUT_OF_MEMORY = "The GPU ran out of memory."
 LARGE_BYTES = 2**27  # of inputs; past this a case is only repeated, as every other property needs copies or a scan
+KEPT_BYTES = 2**24  # of inputs; past this a GPU does not keep a case's reference for the next implementation
 # Two sound results each use part of the bounds, in directions of their own.
 DIRECT_WIDENING = 1.5
 Peer = Callable[[NamedCase], Any]  # its result on a case
@@ -64,7 +65,7 @@ class Examiner:
             return Examination(unsupported="It needs a GPU.")
         outcomes: dict[str, Outcome] = {}
         try:
-            original, expectation = _reference(case, self.device)
+            original, expectation = _reference(case, self.device, with_other_values=False)
             inputs = storage.duplicate(original)
             result = self._call(case, inputs)
             first = storage.cloned(result) if _is_small(inputs) else result
@@ -105,9 +106,8 @@ class Examiner:
         if depth == Depth.ONE_CALL:
             return
         if is_small := _is_small(inputs):
-            # The same parity, because the seed's parity chooses between kinds of values.
-            storage.overwrite(inputs, operator.make_inputs(case.but(seed=case.seed + 2), self.device))
-            expectation = operator.expect(storage.duplicate(inputs))
+            others, expectation = _reference(case, self.device, with_other_values=True)
+            storage.overwrite(inputs, others)
             outcome = expectation.judge(self._call(case, inputs), self.tf32)
             yield REUSED, _during("On a second call, with new values in the same tensors", outcome)
             if not operator.writes and not storage.same_bits(result, trial.result):
@@ -202,13 +202,18 @@ def _described(error: Exception) -> str:
     return f"{type(error).__name__} at {Path(frame.filename).name}:{frame.lineno}: {message}"
 
 
-def _reference(case: NamedCase, device: torch.device) -> tuple[Inputs, Judge]:
-    """On a CPU the last one is kept, for the next implementation. A GPU's memory is not held."""
-    return (_kept_reference if device.type == "cpu" else _kept_reference.__wrapped__)(case, device)
+def _reference(case: NamedCase, device: torch.device, with_other_values: bool) -> tuple[Inputs, Judge]:
+    """Return a case's inputs and what they should give. The last case's are kept for the next implementation."""
+    on_meta = partial(operator_of(case).make_inputs, case, torch.device("meta"))
+    is_kept = device.type == "cpu" or storage.size_of(on_meta()) <= KEPT_BYTES
+    return (_kept_reference if is_kept else _kept_reference.__wrapped__)(case, device, with_other_values)
 
 
-@lru_cache(maxsize=1)
-def _kept_reference(case: NamedCase, device: torch.device) -> tuple[Inputs, Judge]:
+@lru_cache(maxsize=2)
+def _kept_reference(case: NamedCase, device: torch.device, with_other_values: bool) -> tuple[Inputs, Judge]:
     operator = operator_of(case)
     inputs = operator.make_inputs(case, device)
+    if with_other_values:
+        # The same parity, because the seed's parity chooses between kinds of values.
+        storage.overwrite(inputs, operator.make_inputs(case.but(seed=case.seed + 2), device))
     return inputs, operator.expect(inputs)

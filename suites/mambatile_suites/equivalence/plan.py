@@ -20,7 +20,9 @@ from mambatile_suites.equivalence.examine import LARGE_BYTES, Depth
 from mambatile_suites.implementations import Implementation
 from mambatile_suites.operators.operator import Operator
 
-MOST_DRAWS, LEAST_DRAWS = 700, 8  # where the user gives no number, and the time decides
+# The fixed and drawn cases of a default run, over all its operators. The main job's time follows this number.
+CASE_BUDGET = 360
+MOST_DRAWS, LEAST_DRAWS = 100, 20  # for one operator
 # A new shape costs a GPU a compilation and an interpreter seconds. There, one case in so many gets every property.
 FULL_EVERY = 5
 TRITON_EVERY = 4
@@ -34,7 +36,7 @@ class Visit(NamedTuple):
     case: NamedCase
     depth: Depth = Depth.FULL
     with_triton: bool = False
-    optional: bool = False  # left out when the time is up, or once the verdict is certain
+    optional: bool = False  # left out once the implementation has failed
     memory: int = 0  # bytes of GPU memory, if it needs many
 
 
@@ -52,12 +54,12 @@ class Planner:
             for case in cases
         ]
 
-    def default(self, kept: Sequence[NamedCase], drawn: Sequence[NamedCase], timed: bool) -> list[Visit]:
-        """The large cases come first, as they take longest."""
+    def default(self, kept: Sequence[NamedCase], drawn: Sequence[NamedCase], exhaustive: bool) -> list[Visit]:
+        """Plan the large, fixed, kept and drawn cases. Unless `exhaustive`, a failure ends the drawn ones."""
         on_gpu = self.device.type == "cuda"
         large = self.operator.large if on_gpu else ()
         visits = {case: self._visit(case, Depth.SAME_SHAPE, compare=False) for case in self._fitted(large)}
-        required = self._fitted([*self.operator.fixed, *kept, *(drawn[:LEAST_DRAWS] if timed else drawn)])
+        required = self._fitted([*self.operator.fixed, *kept, *(drawn if exhaustive else ())])
         comparisons = 0
         for index, case in enumerate(self._fitted([*required, *drawn])):
             if on_gpu:
@@ -92,6 +94,12 @@ class Planner:
         return math.prod(sizes) * math.ceil(getattr(case, "length", 1) / 128) * (self.device.type != "cuda")
 
 
+def default_draws(checked: Sequence[Operator[Any]]) -> int:
+    """Return how many cases each operator draws: an even share of what their fixed cases leave of the budget."""
+    share = (CASE_BUDGET - sum(len(operator.fixed) for operator in checked)) // len(checked)
+    return max(LEAST_DRAWS, min(share, MOST_DRAWS))
+
+
 def draw(operator: Operator[Any], count: int, seed: int) -> list[NamedCase]:
     """`count` different cases, the same ones for the same seed and release of Hypothesis."""
     drawn: dict[NamedCase, None] = {}
@@ -99,7 +107,7 @@ def draw(operator: Operator[Any], count: int, seed: int) -> list[NamedCase]:
         if len(drawn) < count:
             drawn |= dict.fromkeys(_examples(operator, count - len(drawn) + count // 4 + 8, 4 * seed + attempt))
     # Hypothesis starts with the simplest, and follows a case with variations of it, which mostly share its seed.
-    # A run that the time ends gets only to the first cases, so those are to be unrelated.
+    # Only the first `count` are kept, so those are to be unrelated.
     relatives: defaultdict[int, Iterator[int]] = defaultdict(itertools.count)
     shuffled = random.Random(seed).sample(list(drawn), len(drawn))
     return sorted(shuffled, key=lambda case: next(relatives[case.seed]))[:count]

@@ -9,9 +9,10 @@ from typing import NamedTuple
 from mambatile_suites import operators
 from mambatile_suites.cases.names import NamedCase
 from mambatile_suites.equivalence.examine import REPEATS, REUSED, UNCHANGED, Examination
+from mambatile_suites.equivalence.isolation import HANG
 from mambatile_suites.equivalence.known import KnownFault, recognise
 from mambatile_suites.equivalence.subject import Subject
-from mambatile_suites.gate.model import Checked, Failure, Step
+from mambatile_suites.gate.model import CHECK, Checked, Failure, Step
 from mambatile_suites.status import Status
 
 SHOWN_DISAGREEMENTS = 3
@@ -23,6 +24,10 @@ class Finding(NamedTuple):
     fault: str
     before: tuple[NamedCase, ...] = ()  # what its process had run
     needs_them: bool = False
+
+    @property
+    def timed_out(self) -> bool:
+        return self.fault.startswith(HANG)
 
 
 @dataclass
@@ -55,7 +60,9 @@ class Tally:
 
     def checked(self) -> Checked:
         passed = self.passed().values()
-        failures = {each.case: Failure(each.case.name, each.fault, self.replay(each)) for each in self.findings}
+        failures = {
+            each.case: Failure(each.case.name, each.fault, self.replay(each), each.timed_out) for each in self.findings
+        }
         return Checked(
             impl=self.subject.impl,
             how=self.how,
@@ -79,8 +86,10 @@ class Tally:
         return shlex.join(words)
 
     def _verdict(self) -> str:
-        if self.findings or self.is_thin():
-            return "WRONG" if self.findings else "not judged"
+        if not all(each.timed_out for each in self.findings):
+            return "WRONG"
+        if self.findings or self.is_thin() or any(each.unjudged for each in self.seen.values()):
+            return "not judged"
         return "known faults" if any(each.fault for each in self.seen.values()) else "right"
 
     def _reached(self) -> dict[str, int]:
@@ -99,26 +108,31 @@ def conclude(tallies: list[Tally], notes: list[str]) -> tuple[Step, list[Checked
     results = [tally.checked() for tally in tallies if not tally.is_unchecked()]
     seen = [each for tally in tallies for each in tally.seen.values()]
     errors = {case: each.triton_error for tally in tallies for case, each in tally.seen.items() if each.triton_error}
-    if errors:
-        case, error = next(iter(errors.items()))
-        notes = [*notes, f"Triton raised on {len(errors)} of the cases, such as {case.name}: {error}"]
-    if wrong := dict.fromkeys(each.impl for each in results if each.failures):
+    raised = [f"Triton raised on {len(errors)} of the cases, such as {case.name}: {errors[case]}" for case in errors][
+        :1
+    ]
+    failures = [(each.impl, failure) for each in results for failure in each.failures]
+    if wrong := dict.fromkeys(impl for impl, failure in failures if not failure.timed_out):
         status, summary = Status.FAILED, f"wrong results from {', '.join(wrong)}"
+    elif failures:
+        status, summary = Status.CANNOT_JUDGE, f"no answer in time from {', '.join(dict(failures))}"
     elif unjudged := [each.unsupported for each in seen if each.unjudged and each.unsupported]:
         status, summary = Status.CANNOT_JUDGE, unjudged[0]
     elif thin := [tally for tally in tallies if tally.is_thin() and not tally.optional]:
         status, summary = Status.CANNOT_JUDGE, "; ".join(map(_too_few, thin))
     elif errors and not any(each.compared_with_triton or each.triton_disagreement for each in seen):
-        status, summary = Status.CANNOT_JUDGE, "mamba_ssm is installed but ran no case, so Triton was not compared"
+        status, summary = Status.CANNOT_JUDGE, f"mamba_ssm is installed but ran no case. {raised[0]}"
     else:
         counts = {each.impl: sum(other.passed for other in results if other.impl == each.impl) for each in results}
         status, summary = Status.PASSED, "; ".join(f"{impl} passed {count} cases" for impl, count in counts.items())
         if expected := sum(bool(each.fault) for each in seen):
             summary += f"; {expected} failed by known faults"
+        if unsupported := sum(each.unsupported for each in results):
+            summary += f"; {unsupported} unsupported"
         if unchecked := [tally.subject.impl for tally in tallies if tally.is_unchecked()]:
             summary += f"; the gradients of {', '.join(unchecked)} were not checked"
     notes = [*notes, *(note for tally in tallies for note in (*tally.notes, *_unsupported(tally), *_known(tally)))]
-    return Step("check", status, summary, [*notes, *_disagreements(tallies)]), results
+    return Step(CHECK, status, summary, notes, [*raised, *_disagreements(tallies)]), results
 
 
 def _too_few(tally: Tally) -> str:

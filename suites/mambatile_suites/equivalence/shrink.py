@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from mambatile_suites.cases.names import NamedCase
 from mambatile_suites.cases.supports import Supports
-from mambatile_suites.equivalence.isolation import HANG, Session
+from mambatile_suites.equivalence.isolation import Session
 from mambatile_suites.equivalence.plan import Visit
 from mambatile_suites.equivalence.results import Finding
 from mambatile_suites.equivalence.subject import Subject
@@ -45,7 +45,7 @@ class Investigation:
     is_known: Callable[[NamedCase, str], object]
 
     def explain(self, finding: Finding) -> Finding:
-        if finding.fault.startswith(HANG):
+        if finding.timed_out:
             return finding  # each step would cost a timeout
         deadline, faults = time.monotonic() + SHRINK_SECONDS, {}
 

@@ -18,7 +18,7 @@ from mambatile_suites.cases.case import Case
 from mambatile_suites.cases.inputs import shape_of
 from mambatile_suites.cases.names import NamedCase
 from mambatile_suites.cases.supports import parse_supports
-from mambatile_suites.equivalence.examine import Depth, Examination, Examiner
+from mambatile_suites.equivalence.examine import OUT_OF_MEMORY, Depth, Examination, Examiner
 from mambatile_suites.implementations import BACKENDS, OURS, TORCH, Implementation, default_device, resolve
 from mambatile_suites.operators.operator import Function
 from mambatile_suites.status import CannotJudgeError
@@ -27,6 +27,7 @@ from mambatile_suites.status import CannotJudgeError
 # policy's code, and with few multiprocessors a persistent block takes several pieces even of a small case.
 PLAYED_GPUS = ((90, 132), (90, 3), (100, 2), (80, 3))
 PINNED_GPU = (90, 3)  # for a configuration that is given
+USABLE_MEMORY = 0.7  # of the GPU's; the rest is for the workers' contexts and the small cases
 
 
 @dataclass(frozen=True)
@@ -57,16 +58,32 @@ def configurations(case: NamedCase, device: torch.device) -> list[Any]:
     return policy.choices(shape_of(case), gpu_of(device) if device.type == "cuda" else Gpu("interpreter", *PINNED_GPU))
 
 
+def backend_chosen(case: NamedCase, device: torch.device) -> str:
+    """Return the pinned backend, by its `--impl` name, whose kernels the built-in policy of `mambatile` runs."""
+    from mambatile.ssd import policy, three_kernel
+
+    assert isinstance(case, Case)
+    gpu = gpu_of(device) if device.type == "cuda" else Gpu("interpreter", *_played(case))
+    is_three = isinstance(policy.built_in(BACKENDS[OURS], shape_of(case), gpu), three_kernel.Config)
+    return f"{OURS}-{'three-kernel' if is_three else 'fused'}"
+
+
+def _played(case: NamedCase) -> tuple[int, int]:
+    return PLAYED_GPUS[case.seed % len(PLAYED_GPUS)]
+
+
 def examine(subject: Subject, case: NamedCase, depth: Depth, with_triton: bool) -> Examination:
     mamba.choose_interpreter()  # before the implementation can import Triton
     implementation, device = _resolved(subject), default_device()
-    triton = (_kept_triton if device.type == "cpu" else _triton) if with_triton else None
     complete = subject.impl in BACKENDS and subject.impl != TORCH
     with _running(implementation, case, subject.configuration) as function:
         examiner = Examiner(function, implementation.supports, implementation.tf32, device, complete)
-        found = examiner.examine(case, depth, triton)
+        found = examiner.examine(case, depth, _triton if with_triton else None)
     if device.type == "cuda" and not found.raised:
         _release_memory()
+        if found.unsupported == OUT_OF_MEMORY:
+            free, total = torch.cuda.mem_get_info()
+            found = found._replace(unjudged=free < USABLE_MEMORY * total)  # then others held what it lacked
     return found
 
 
@@ -80,7 +97,7 @@ def _release_memory() -> None:
 @contextmanager
 def _running(implementation: Implementation, case: NamedCase, configuration: int | None) -> Iterator[Function]:
     with ExitStack() as stack:
-        played = PLAYED_GPUS[case.seed % len(PLAYED_GPUS)] if configuration is None else PINNED_GPU
+        played = _played(case) if configuration is None else PINNED_GPU
         if implementation.interpreted:
             stack.enter_context(mambatile_reference.interpret(*played))
         if configuration is not None:
@@ -90,6 +107,7 @@ def _running(implementation: Implementation, case: NamedCase, configuration: int
         yield stack.enter_context(implementation.ready())
 
 
+@lru_cache(maxsize=1)  # for the next implementation; no large case is compared
 def _triton(case: NamedCase) -> Any:
     operator = operators.operator_of(case)
     inputs = operator.make_inputs(case, default_device())
@@ -97,9 +115,6 @@ def _triton(case: NamedCase) -> Any:
         inputs["chunk_size"] = max(128, inputs["chunk_size"])
     with _resolved(Subject(MAMBA_SSM.name, operator.name)).ready() as function, torch.no_grad():
         return operator.call(function, inputs)
-
-
-_kept_triton = lru_cache(maxsize=1)(_triton)  # for the next implementation. A GPU's memory is not held.
 
 
 @cache

@@ -5,7 +5,6 @@ crashes or hangs must cost only its own case.
 """
 
 import itertools
-import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -20,28 +19,26 @@ from mambatile_suites import operators
 from mambatile_suites.cases.kept import REGRESSIONS, read_kept
 from mambatile_suites.cases.names import NamedCase
 from mambatile_suites.equivalence.examine import OUT_OF_MEMORY, Examination
-from mambatile_suites.equivalence.isolation import HANG, Memory, Session
+from mambatile_suites.equivalence.isolation import Memory, Session
 from mambatile_suites.equivalence.known import known_faults
-from mambatile_suites.equivalence.plan import MOST_DRAWS, Planner, Visit, draw
+from mambatile_suites.equivalence.plan import Planner, Visit, default_draws, draw
 from mambatile_suites.equivalence.results import LEAST_CASES, Finding, Tally, conclude
 from mambatile_suites.equivalence.shrink import Investigation
-from mambatile_suites.equivalence.subject import Subject, configurations
+from mambatile_suites.equivalence.subject import USABLE_MEMORY, Subject, backend_chosen, configurations
 from mambatile_suites.gate.model import Checked, Step
 from mambatile_suites.implementations import BACKENDS, OURS, TORCH, Implementation, UnavailableError, resolve
 from mambatile_suites.progress import Progress
 from mambatile_suites.status import CannotJudgeError
 
-SEARCH_SECONDS = 45.0  # where the user gives no number of examples
 COMPILING_SECONDS, PLAIN_SECONDS = 180.0, 60.0  # for one case: on a GPU or an interpreter, and otherwise
 MOST_HANGS = 3
-USABLE_MEMORY = 0.7  # of the GPU's; the rest is for the workers' contexts and the small cases
 
 
 @dataclass(frozen=True)
 class Request:
     impls: list[str]  # none: each of our backends
     cases: Sequence[NamedCase]  # none: the kept, the fixed and drawn ones
-    examples: int | None  # None: as many as the time allows, until one fails
+    examples: int | None  # None: the operator's share of the budget, until one fails
     seed: int
     timeout: float | None = None  # seconds for one case, compiling included
     operators: Sequence[str] = ()  # none: all for our backends, and the scan and its gradients for the rest
@@ -60,7 +57,7 @@ class Entrant:
     left_out: int = 0
 
     def hangs(self) -> list[NamedCase]:
-        return [each.case for each in self.tally.findings if each.fault.startswith(HANG)]
+        return [each.case for each in self.tally.findings if each.timed_out]
 
     def is_settled(self) -> bool:
         """Whether more cases would tell nothing new."""
@@ -83,10 +80,9 @@ def check(request: Request, device: torch.device) -> tuple[Step, list[Checked]]:
     if request.configuration is not None:
         entrants = [each for entrant in entrants for each in _pinned(entrant, request.configuration, device)]
     memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
-    run, jobs = (
-        Run(request, time.monotonic() + SEARCH_SECONDS, Memory(int(USABLE_MEMORY * memory))),
-        _jobs(entrants, device),
-    )
+    run, jobs = Run(request, Memory(int(USABLE_MEMORY * memory))), _jobs(entrants)
+    if not request.cases:
+        jobs = _scheduled(jobs)
     with Pool(min(len(jobs), request.workers or default_workers(device)) or 1, preload=Subject.__module__) as pool:
         with Progress("Checking", len(jobs)) as progress:
             for job, _ in pool.map(run.work, jobs):
@@ -103,7 +99,6 @@ def check(request: Request, device: torch.device) -> tuple[Step, list[Checked]]:
 @dataclass
 class Run:
     request: Request
-    deadline: float
     memory: Memory
     sessions: dict[Worker, Session] = field(default_factory=dict)
 
@@ -111,12 +106,13 @@ class Run:
         session = self.sessions.setdefault(worker, Session(worker))
         for entrant, visit in job:
             tally = entrant.tally
-            if visit.optional and (entrant.is_settled() or time.monotonic() > self.deadline):
+            if visit.optional and entrant.is_settled():
                 continue
             if entrant.would_hang(visit.case) and not self.request.cases:
                 entrant.left_out += 1
             elif visit.memory > self.memory.size and not self.request.cases:
-                tally.notes.append(f"{visit.case.name} was not run: it needs {visit.memory / 2**30:.0f} GiB.")
+                need = f"{visit.case.name} needs {visit.memory / 2**30:.0f} GiB, more than this GPU has to spare."
+                tally.seen[visit.case] = Examination(unsupported=need)
             else:
                 before = tuple(each.case for subject, each in session.history if subject == tally.subject)
                 tally.seen[visit.case] = found = self._examine(session, entrant, visit)
@@ -126,7 +122,7 @@ class Run:
     def explain(self, worker: Worker, entrant: Entrant) -> None:
         """Shrink the simplest failure, and put it first."""
         tally, large = entrant.tally, {visit.case for visit in entrant.visits if visit.memory}
-        tally.findings.sort(key=lambda each: (each.fault.startswith(HANG), each.case in large, len(each.case.name)))
+        tally.findings.sort(key=lambda each: (each.timed_out, each.case in large, len(each.case.name)))
         if tally.findings[0].case not in large:
             session, supports = self.sessions.setdefault(worker, Session(worker)), entrant.implementation.supports
             investigation = Investigation(session, tally.subject, supports, self._timeout(entrant), tally.expected)
@@ -138,11 +134,13 @@ class Run:
             with self.memory.holding(size):
                 found = session.examine(entrant.tally.subject, visit, self._timeout(entrant))
             if found.unsupported != OUT_OF_MEMORY:
-                break
+                return found
+        if found.unjudged:
+            return found._replace(unsupported=f"{visit.case.name} found too little GPU memory free of other processes")
         return found
 
     def _timeout(self, entrant: Entrant) -> float:
-        """Once it has hung, the verdict is certain, and the other cases need not each wait as long."""
+        """Once it has hung, it cannot pass, and the other cases need not each wait as long."""
         if not entrant.hangs() or self.request.timeout:
             return entrant.timeout
         return min(entrant.timeout, max([10, *(3 * each.seconds for each in list(entrant.tally.seen.values()))]))
@@ -152,6 +150,8 @@ def _entrants(request: Request, device: torch.device, notes: list[str]) -> Itera
     drawn: dict[str, list[NamedCase]] = {}
     kept = [*request.kept, *read_kept(REGRESSIONS)]
     subjects = list(_subjects(request, device, notes))
+    checked = [operators.load(name) for name in dict.fromkeys(subject.operator for subject in subjects)]
+    draws = default_draws(checked) if request.examples is None else request.examples
     for subject in subjects:
         operator, implementation = operators.load(subject.operator), subject.resolve(device)
         has_triton = not MAMBA_SSM.absence() and (
@@ -162,13 +162,15 @@ def _entrants(request: Request, device: torch.device, notes: list[str]) -> Itera
             visits, least = planner.chosen([case for case in request.cases if type(case) is operator.case]), 1
         else:
             if operator.name not in drawn:
-                drawn[operator.name] = draw(
-                    operator, MOST_DRAWS if request.examples is None else request.examples, request.seed
-                )
+                drawn[operator.name] = draw(operator, draws, request.seed)
             shown = [operators.parse_case(each.case) for each in known if device.type == "cuda" or not each.needs_gpu]
             own = [case for case in (*kept, *shown) if type(case) is operator.case]
-            visits = planner.default(own, drawn[operator.name], timed=request.examples is None)
+            visits = planner.default(own, drawn[operator.name], exhaustive=request.examples is not None)
             least = min(LEAST_CASES, len(operator.fixed) + len(drawn[operator.name]))
+            if not request.impls and subject.impl not in (OURS, TORCH):
+                # `mambatile` runs these very kernels on the other cases.
+                visits = [visit for visit in visits if backend_chosen(visit.case, device) != subject.impl]
+                least = min(least, len(visits))
         how = implementation.how + f", {operator.function}" * (operator.name not in operators.OF_THE_SCAN)
         how += ", gradients" * operator.name.endswith(operators.GRAD)
         usual = COMPILING_SECONDS if device.type == "cuda" or "interpreted" in how else PLAIN_SECONDS
@@ -220,10 +222,27 @@ def _defaults(device: torch.device, notes: list[str]) -> list[str]:
     return list(BACKENDS)
 
 
-def _jobs(entrants: list[Entrant], device: torch.device) -> list[Job]:
-    """Implementations take turns. On a CPU those with the same case share a job, and so its scan."""
+def _jobs(entrants: list[Entrant]) -> list[Job]:
+    """Group the visits by case, so that one worker makes its reference and compiles Triton's kernels once.
+
+    A large case has a job for each implementation, so that none holds the GPU's memory for long.
+    """
     turns = itertools.zip_longest(*([(entrant, visit) for visit in entrant.visits] for entrant in entrants))
     jobs: defaultdict[object, Job] = defaultdict(list)
     for index, (entrant, visit) in enumerate(filter(None, itertools.chain(*turns))):
-        jobs[visit.case if device.type == "cpu" else index].append((entrant, visit))
-    return sorted(jobs.values(), key=lambda job: job[0][1].optional)
+        jobs[index if visit.memory else visit.case].append((entrant, visit))
+    return list(jobs.values())
+
+
+def _scheduled(jobs: list[Job]) -> list[Job]:
+    """Order the jobs so that the workers stay busy to the end.
+
+    Those with Triton take longest, and come first. The large ones wait for each other's memory, so they are spread
+    over the first half.
+    """
+    large = [job for job in jobs if job[0][1].memory]
+    small = [job for job in jobs if not job[0][1].memory]
+    small.sort(key=lambda job: (not job[0][1].with_triton, job[0][1].optional))
+    for index, job in reversed(list(enumerate(large))):
+        small.insert(index * (len(jobs) - len(large)) // (2 * len(large)), job)
+    return small

@@ -1,25 +1,91 @@
-"""Where baselines live: <folder>/<gpu>/<stack>/<grid>.json."""
+"""Where baselines live, <folder>/<gpu>/<stack>/<grid>.json, and which of them gates a run."""
 
 import re
+from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
-from mambatile_suites.gate.findings import Pair
-from mambatile_suites.gate.model import Run
+from mambatile_suites.gate.changes import stack_changes
+from mambatile_suites.gate.model import Header, Run
 from mambatile_suites.gate.runfile import read_run
 from mambatile_suites.gate.verdict import restrict
 from mambatile_suites.status import CannotJudgeError
 
 LOCAL = Path("baselines")
+_PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel carries the baselines inside the package; in a checkout they lie at its root.
+SHIPPED = _PACKAGE / "stored_baselines" if (_PACKAGE / "stored_baselines").is_dir() else _PACKAGE.parents[1] / LOCAL
+
+
+class Baseline(NamedTuple):
+    path: Path
+    run: Run
+
+    def options(self) -> list[str]:
+        """Return the options that choose this baseline again. A shipped one's path is of this machine alone."""
+        if SHIPPED in self.path.parents:
+            return ["--grid", self.path.stem, "--baseline-stack", self.path.parent.name]
+        return ["--baseline", self.path.as_posix()]
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """The options `--baselines`, `--baseline` and `--baseline-stack`."""
+
+    folder: Path | None = None
+    file: Path | None = None
+    stack: str | None = None
+
+    def find(self, header: Header, *, whole: bool) -> Baseline | None:
+        """Return the baseline of a planned run. Unless the run is of a `whole` grid, only its part of it.
+
+        A stored baseline that has none of a part's cases is no baseline. One that the user named stays, so that this
+        is an error.
+        """
+        found = Baseline(self.file, read_run(self.file)) if self.file else self._stored(header)
+        if found is None or whole:
+            return found
+        part = restrict(found.run, header.planned)
+        return Baseline(found.path, part) if part.measurements or self.file else None
+
+    def _stored(self, header: Header) -> Baseline | None:
+        """The run's own stack's, or else that of the nearest stack: an upgrade is gated like any other change."""
+        folders, device = search_path(self.folder), header.device.name
+        paths = (baseline_path(folder, device, self.stack or header.stack.name, header.grid) for folder in folders)
+        own = [Baseline(path, read_run(path)) for path in paths if path.is_file()]
+        stacks = [stack for folder in folders for stack in sorted((folder / gpu_folder(device)).glob("*"))]
+        others = [path for stack in stacks if (path := stack / f"{header.grid}.json").is_file()]
+        if self.stack and not own:
+            names = ", ".join(dict.fromkeys(path.parent.name for path in others))
+            raise CannotJudgeError(
+                f"--baseline-stack is {self.stack!r}, which has no baseline for {device} and the grid {header.grid}. "
+                + (f"These have one: {names}." if names else "No stack has one, so leave the option out.")
+            )
+        gating = [each for each in own if _gates(each.run, header)]
+        if not gating and not self.stack:
+            candidates = (Baseline(path, read_run(path)) for path in others)
+            gating = [each for each in candidates if _gates(each.run, header)]
+            gating.sort(key=lambda each: each.run.date, reverse=True)
+            gating.sort(key=lambda each: (SHIPPED in each.path.parents, _distance(each.run, header)))
+        return next(iter(gating or own), None)
+
+
+def _gates(base: Run, header: Header) -> bool:
+    gated = {(impl, case) for impl, case in header.planned if impl in header.gated}
+    return any((each.impl, each.case) in gated for each in base.measurements)
+
+
+def _distance(base: Run, header: Header) -> int:
+    return len(stack_changes(header.stack, base.header.stack))
 
 
 def search_path(explicit: Path | None) -> list[Path]:
-    """The folders to look in, first to last. They need not exist."""
-    if explicit is not None:
-        return [explicit]
-    package = Path(__file__).resolve().parents[1]
-    in_wheel = package / "stored_baselines"
-    shipped = in_wheel if in_wheel.is_dir() else package.parents[1] / "baselines"
-    return [LOCAL] if LOCAL.resolve() == shipped else [LOCAL, shipped]
+    """Return the folders to look in, first to last. One that the user names must exist."""
+    if explicit is None:
+        return [LOCAL] if LOCAL.resolve() == SHIPPED else [LOCAL, SHIPPED]
+    if not explicit.is_dir():
+        raise CannotJudgeError(f"--baselines is {explicit}, which is not a folder. Mend the name, or make the folder.")
+    return [explicit]
 
 
 def gpu_folder(name: str) -> str:
@@ -32,20 +98,3 @@ def baseline_path(folder: Path, device_name: str, stack_name: str, grid: str) ->
         if not name.strip(". ") or re.search(r"[/\\:\x00-\x1f]", name):
             raise CannotJudgeError(f"The {what} {name!r} cannot name a baseline. Use a name without / \\ or :.")
     return folder / gpu_folder(device_name) / stack_name / f"{grid}.json"
-
-
-def find_baseline(explicit: Path | None, device_name: str, stack_name: str, grid: str) -> Path | None:
-    candidates = (baseline_path(folder, device_name, stack_name, grid) for folder in search_path(explicit))
-    return next((path for path in candidates if path.is_file()), None)
-
-
-def read_baseline(path: Path | None, only: list[Pair] | None, *, named: bool) -> Run | None:
-    """The baseline, or its part for a run of `only` some cases.
-
-    A stored one that has none of those is no baseline. One that the user named stays, so that this is an error.
-    """
-    base = read_run(path) if path else None
-    if base is None or only is None:
-        return base
-    part = restrict(base, only)
-    return part if part.measurements or named else None

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from mambatile_suites.gate.model import Header
+from mambatile_suites.gate.model import Header, Stack
 
 
 @dataclass(frozen=True)
@@ -33,8 +33,17 @@ def changes(new: Header, base: Header) -> list[Change]:
     return _differing(_facts(new), _facts(base)) + _differing(new.stack.packages, base.stack.packages)
 
 
+def stack_changes(new: Stack, base: Stack) -> list[Change]:
+    """The components alone: the compilers, the peers, PyTorch, the driver and the system."""
+    return _differing(_versions(new), _versions(base))
+
+
+def _versions(stack: Stack) -> dict[str, str]:
+    return {each.name: each.actual for each in stack.components if each.actual}
+
+
 def _facts(header: Header) -> dict[str, str]:
-    return provenance(header) | {each.name: each.actual for each in header.stack.components if each.actual}
+    return provenance(header) | _versions(header.stack)
 
 
 def _differing(new: dict[str, str], base: dict[str, str]) -> list[Change]:

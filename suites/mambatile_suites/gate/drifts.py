@@ -1,6 +1,7 @@
 """Which calibration answers for which case. A merged run has one per shard, and so may its baseline."""
 
 from dataclasses import dataclass
+from statistics import median
 
 from mambatile_suites.gate.machine import Drift, drift
 from mambatile_suites.gate.model import Calibration, Header, Measurement, Run
@@ -21,6 +22,14 @@ def machine_of(header: Header, case: str) -> tuple[int | None, Calibration | Non
         if case in machine.cases:
             return (number if len(header.machines) > 1 else None), machine.calibration
     return None, header.calibration
+
+
+def copy_bandwidth(run: Run, case: str = "") -> float | None:
+    """Bytes per second, read plus written, that the calibration reached on the machine that measured the case."""
+    _, calibration = machine_of(run.header, case)
+    if calibration is None or calibration.copy_bytes <= 0:
+        return None
+    return calibration.copy_bytes / median(calibration.copy_seconds)
 
 
 def by_machine(new: Run, base: Run | None, threshold: float) -> list[Group]:

@@ -2,12 +2,18 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from statistics import median
 
-from mambatile_suites.gate.model import Measurement, Run
+from mambatile_suites.gate.drifts import copy_bandwidth
+from mambatile_suites.gate.model import CHECK, COMPILE, Measurement, Run
+from mambatile_suites.gate.wording import duration
 from mambatile_suites.status import Status
 
 PEERS = ("mamba_ssm", "tilegym", "torch.compile")
 Pair = tuple[str, str]  # (impl, case)
+# Of the memory floor. An honest call can beat it a little: writes may stay in the L2 cache, and a step reads only some
+# of its pool's slots.
+LEAST_SHARE_OF_FLOOR = 0.25
 
 
 @dataclass(frozen=True)
@@ -38,12 +44,14 @@ def correctness(run: Run) -> Iterator[Finding]:
         if text := fault(each):
             status = Status.FAILED if each.impl in header.gated else Status.PASSED
             yield Finding(status, f"{each.impl} is wrong on {each.case}", each.impl, each.case, text.splitlines())
+    explained = set()
     for checked in header.checked:
         impl = checked.impl
         excused = impl in PEERS and impl not in header.gated
         for failure in checked.failures:
-            status = Status.PASSED if excused else Status.FAILED
-            summary = f"{impl} fails the check on {failure.case}"
+            status = Status.PASSED if excused else Status.CANNOT_JUDGE if failure.timed_out else Status.FAILED
+            summary = f"{impl} {'timed out in' if failure.timed_out else 'fails'} the check on {failure.case}"
+            explained.add(status)
             yield Finding(status, summary, impl, failure.case, failure.message.splitlines(), failure.replay)
         if impl in header.gated and checked.passed <= 0 and not checked.failures:
             yield Finding(Status.CANNOT_JUDGE, f"{impl} supports no case of the check", impl)
@@ -53,9 +61,30 @@ def correctness(run: Run) -> Iterator[Finding]:
             summary = f"{skip.impl} raised an error on {skip.case}"
             yield Finding(status, summary, skip.impl, skip.case, skip.reason.splitlines())
     for step in header.steps:
-        if step.status != Status.PASSED:
-            status = Status(step.status) if step.status in list(Status) else Status.CANNOT_JUDGE
-            yield Finding(status, f"the {step.name} step did not pass", details=[step.summary, *step.notes])
+        status = Status(step.status) if step.status in list(Status) else Status.CANNOT_JUDGE
+        if status != Status.PASSED and not (step.name == CHECK and status in explained):
+            causes = [step.summary, *step.notes * (step.name != CHECK)]  # the check's notes are on its coverage
+            command = f"mambatile {COMPILE}" if step.name == COMPILE else None
+            yield Finding(status, f"the {step.name} step did not pass", details=causes, command=command)
+
+
+def impossibility(run: Run, measurement: Measurement) -> str | None:
+    """Return why a GPU cannot have done this measurement's work in its time, if that is so."""
+    bandwidth, seconds = copy_bandwidth(run, measurement.case), median(measurement.seconds)
+    if measurement.details.timer == "wall" or not bandwidth:
+        return None
+    floor = measurement.details.floor_bytes / bandwidth
+    if seconds >= LEAST_SHARE_OF_FLOOR * floor:
+        return None
+    return f"It took {duration(seconds)}, and moving its inputs and outputs once takes {duration(floor)}."
+
+
+def plausibility(run: Run, where: str = "") -> Iterator[Finding]:
+    for each in run.measurements:
+        if why := impossibility(run, each):
+            status = Status.CANNOT_JUDGE if each.impl in run.header.gated else Status.PASSED
+            summary = f"{each.impl}'s time on {each.case} is impossible{where}"
+            yield Finding(status, summary, each.impl, each.case, [why, "The timed call did not do all of its work."])
 
 
 def completeness(run: Run) -> Iterator[Finding]:

@@ -1,8 +1,8 @@
-"""The ratio of two medians, with a bootstrap interval."""
+"""The ratio of two medians or means, with a bootstrap interval."""
 
 from dataclasses import dataclass
 from functools import lru_cache
-from statistics import geometric_mean, median
+from statistics import fmean, geometric_mean, median
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,6 +32,12 @@ def ratio_of_medians(new: Samples, old: Samples) -> Ratio:
     return _interval(*_resampled_ratio(new, old, seed=1))
 
 
+def ratio_of_means(new: Samples, old: Samples) -> Ratio:
+    """Return the ratio of the mean times. Unlike the median, a mean moves when a minority of the calls is slow."""
+    resampled = _resampled(new, seed=1).mean(axis=1) / _resampled(old, seed=2).mean(axis=1)
+    return _interval(fmean(new.seconds) / fmean(old.seconds), resampled, blur=1)
+
+
 def geometric_mean_of_ratios(pairs: list[tuple[Samples, Samples]]) -> Ratio:
     """The pairs are the whole population: the interval covers their noise, and not the choice of them."""
     values, ratios, blurs = zip(*(_resampled_ratio(*pair, 1 + 2 * n) for n, pair in enumerate(pairs)), strict=True)
@@ -50,10 +56,14 @@ def _interval(value: float, resampled: NDArray[np.float32], blur: float) -> Rati
     return Ratio(value, min(value, float(ratios[TAIL])) / blur, max(value, float(ratios[-1 - TAIL])) * blur)
 
 
-def _resampled_medians(samples: Samples, seed: int) -> NDArray[np.float32]:
+def _resampled(samples: Samples, seed: int) -> NDArray[np.float32]:
     count = len(samples.seconds)
     rounds = samples.rounds if count % samples.rounds == 0 else 1  # someone has added or removed samples
-    drawn = np.array(samples.seconds, dtype=np.float32).take(_draws(rounds, count // rounds, seed))
+    return np.array(samples.seconds, dtype=np.float32).take(_draws(rounds, count // rounds, seed))
+
+
+def _resampled_medians(samples: Samples, seed: int) -> NDArray[np.float32]:
+    drawn = _resampled(samples, seed)
     drawn.sort(axis=1)  # several times as fast as np.median
     size = drawn.shape[1]
     medians: NDArray[np.float32] = (drawn[:, (size - 1) // 2] + drawn[:, size // 2]) / 2

@@ -1,6 +1,7 @@
 """Telling "the machine moved" from "the code moved", by work that no change to the code can move."""
 
 from dataclasses import dataclass
+from statistics import median
 
 from mambatile_suites.gate.interval import Ratio, Samples, ratio_of_medians
 from mambatile_suites.gate.model import Calibration
@@ -12,11 +13,18 @@ class Drift:
     copy: Ratio
     matmul: Ratio
     threshold: float
+    host: float | None = None  # the host's time for fixed calls, new over old
 
     @property
     def slowdown(self) -> float:
         """The largest factor that the machine is shown to have lost; 1 if it has lost none."""
         return max((each.value for each in (self.copy, self.matmul) if each.low > 1 + self.threshold), default=1.0)
+
+    @property
+    def speedup(self) -> float:
+        """The least share of its time that the fixed work is shown to take now; 1 if it has not got faster."""
+        limit = 1 / (1 + self.threshold)
+        return min((each.value for each in (self.copy, self.matmul) if each.high < limit), default=1.0)
 
     @property
     def unclear(self) -> bool:
@@ -26,10 +34,8 @@ class Drift:
     def __str__(self) -> str:
         moves = f"a fixed copy's time changed by {percent(self.copy.value)}"
         moves += f" and a fixed matrix product's by {percent(self.matmul.value)}"
-        if self.slowdown > 1:
+        if self.slowdown > 1 or self.speedup < 1:
             return f"The machine moved: {moves}. A baseline from this machine would be sharper."
-        if min(self.copy.high, self.matmul.high) < 1 / (1 + self.threshold):
-            return f"The machine moved: {moves}. A faster machine can hide a slowdown of that size."
         if self.unclear:
             return f"The calibration is too noisy to say whether the machine moved: {moves}."
         return f"The machine held still: {moves}."
@@ -42,4 +48,5 @@ def drift(new: Calibration | None, base: Calibration | None, threshold: float) -
         ratio_of_medians(Samples(new.copy_seconds), Samples(base.copy_seconds)),
         ratio_of_medians(Samples(new.matmul_seconds), Samples(base.matmul_seconds)),
         threshold,
+        median(new.host_seconds) / median(base.host_seconds) if new.host_seconds and base.host_seconds else None,
     )

@@ -38,5 +38,6 @@ def pool(first: Measurement, second: Measurement) -> Measurement:
         sm_clock_mhz=one.sm_clock_mhz + two.sm_clock_mhz,
         power_capped=one.power_capped or two.power_capped,
         other_processes=max(one.other_processes, two.other_processes),
+        throttled=sorted({*one.throttled, *two.throttled}),
     )
     return replace(first, seconds=first.seconds + second.seconds, details=details)

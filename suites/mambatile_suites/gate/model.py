@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+CHECK, COMPILE = "check", "compile"  # the steps that judge the code
+
 
 @dataclass(frozen=True)
 class Device:
@@ -47,6 +49,7 @@ class Calibration:
     copy_seconds: list[float]
     matmul_flops: int
     matmul_seconds: list[float]
+    host_seconds: list[float] = field(default_factory=list)  # of fixed Python and PyTorch calls
 
 
 @dataclass(frozen=True)
@@ -72,6 +75,15 @@ class Rematch:
 
 
 @dataclass(frozen=True)
+class Best:
+    """The least that the accepted runs of a measurement have taken, since a slower one was last allowed."""
+
+    seconds: float  # a median
+    peak_bytes: int | None
+    error: float | None
+
+
+@dataclass(frozen=True)
 class Details:
     """All that is known of one measurement besides its samples: a benchmark's `extra_info`."""
 
@@ -89,13 +101,15 @@ class Details:
     rounds: int = 1  # the samples are this many equal runs, in order, between which implementations took turns
     sm_clock_mhz: list[int] = field(default_factory=list)  # one reading per round, where NVML answers
     power_capped: bool = False  # NVML named the power cap as a reason for the clock
-    other_processes: int = 0  # the most that NVML saw on this GPU besides ours
+    other_processes: int = 0  # the most that NVML saw on this GPU besides ours; 1 if it stayed busy while we idled
     kernel_seconds: dict[str, float] = field(default_factory=dict)  # by kernel name, where the profiler answers
     attempt: int = 1  # 2 once a suspect has been measured again
     kernel_usage: dict[str, Usage] = field(default_factory=dict)  # by kernel name, for a call that can be captured
     rest: float = 0.0  # the GPU's idle time between bursts of samples, as a multiple of its busy time
     rematch: Rematch | None = None
     loop_seconds: float | None = None  # per eager call, in a loop that ends by waiting for the GPU
+    throttled: list[str] = field(default_factory=list)  # NVML's reasons for a low clock, other than the power cap
+    best: Best | None = None  # in a baseline that replaced another
 
 
 @dataclass(frozen=True)
@@ -121,6 +135,7 @@ class Failure:
     case: str
     message: str  # may have several lines
     replay: str  # one command
+    timed_out: bool = False  # which shows no wrong result: the machine may have been busy
 
 
 @dataclass(frozen=True)
@@ -147,6 +162,7 @@ class Step:
     status: int  # an exit status
     summary: str  # one line
     notes: list[str] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)  # what has no bearing on the status; for reports and --verbose
 
 
 @dataclass(frozen=True)
@@ -193,6 +209,7 @@ class Header:
     accepted: Acceptance | None = None
     shard: Shard | None = None
     machines: list[Machine] = field(default_factory=list)  # by shard, in a merged run
+    sources: str | None = None  # a digest of the implementations' code, in or outside git
 
 
 @dataclass(frozen=True)

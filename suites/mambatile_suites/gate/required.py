@@ -12,12 +12,12 @@ from mambatile_suites.status import Status
 STEP = "baseline"
 
 
-def require_baseline_in(path: Path, base: Run | None, accept: str, stack: str | None) -> None:
-    """Add a failed step to the run file if a gated case has no baseline. `stack` is where one was looked for."""
+def require_baseline_in(path: Path, base: Run | None, accept: str) -> None:
+    """Add a failed step to the run file if a gated case has no baseline."""
     run = read_run(path)
     if ungated := [f"{impl} on {case}" for impl, case in judge(run, base).without_baseline]:
         header = run.header
-        where = f"{header.device.name}, the stack {stack or header.stack.name} and the grid {header.grid}"
+        where = f"{header.device.name} and the grid {header.grid}"
         summary = f"--require-baseline, but there is none for {listed(ungated) if base else where}"
         advice = "Merge the shards without that flag" if header.shard else "Review a run without that flag"
         notes = [f"{advice}, then: {accept}"]

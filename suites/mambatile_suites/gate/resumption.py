@@ -1,11 +1,12 @@
 """`--resume`: which part of an earlier run file stands."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from mambatile_suites.gate.changes import changes
 from mambatile_suites.gate.findings import missing
 from mambatile_suites.gate.machine import drift
-from mambatile_suites.gate.model import Calibration, Header, Run, Step
+from mambatile_suites.gate.model import CHECK, COMPILE, Calibration, Header, Run, Step
 from mambatile_suites.gate.runfile import read_run
 from mambatile_suites.gate.timing import THRESHOLD, unsteadiness
 from mambatile_suites.gate.wording import counted, listed, one_line
@@ -20,6 +21,8 @@ def read_earlier(path: Path, header: Header) -> Run | None:
     differing = [f"{each.name} ({each.before} then, {each.after} now)" for each in changes(header, run.header)]
     if not differing and header.commit != run.header.commit:
         differing.append("the uncommitted changes")
+    if not differing and header.sources != run.header.sources:
+        differing.append("the implementations' source files")
     if (header.planned, header.gated, header.shard) != (run.header.planned, run.header.gated, run.header.shard):
         differing.append("the cases or implementations")
     if differing:
@@ -29,6 +32,14 @@ def read_earlier(path: Path, header: Header) -> Run | None:
             )
         )
     return run
+
+
+def with_earlier_checks(header: Header, earlier: Run | None) -> Header:
+    """Return the header with what the check and the compile check found before the run was interrupted."""
+    if earlier is None:
+        return header
+    steps = [step for step in earlier.header.steps if step.name in (CHECK, COMPILE)]
+    return replace(header, checked=earlier.header.checked, steps=steps)
 
 
 def finished_cases(run: Run) -> set[str]:

@@ -1,14 +1,15 @@
 """Each measurement beside its baseline's: time, eager time, peak memory and error."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from statistics import median
+from statistics import fmean, median
 
 from mambatile_suites.gate.findings import Finding, fault
 from mambatile_suites.gate.interval import Ratio
 from mambatile_suites.gate.machine import Drift
 from mambatile_suites.gate.model import Measurement, Rematch, Run
-from mambatile_suites.gate.timing import Timing, compare_times
+from mambatile_suites.gate.timing import CLOCK_SPREAD, Timing, compare_times
 from mambatile_suites.gate.why import why
 from mambatile_suites.gate.wording import duration, interval, mebibytes, percent
 from mambatile_suites.status import Status
@@ -37,6 +38,7 @@ class Row:
     base: Measurement | None = None
     timing: Timing | None = None  # None without a baseline by the same timer
     rematch: Rematch | None = None  # if it was with this baseline's commit, and at this threshold
+    host: float = 1.0  # by what factor the host itself is shown to have slowed
 
     @property
     def cleared(self) -> bool:
@@ -58,9 +60,9 @@ class Row:
     @property
     def suspect(self) -> bool:
         """Whether noise could be all that keeps this row from passing."""
-        if not self.gated or self.base is None or self.cleared or fault(self.new) or any(_growth(self.new, self.base)):
+        if not self.gated or self.base is None or self.cleared or fault(self.new) or any(growth(self.new, self.base)):
             return False
-        return self.outcome in ("slower", "inconclusive") or _eager_growth(self.new, self.base) is not None
+        return self.outcome in ("slower", "inconclusive") or eager_growth(self) is not None
 
 
 def pair_up(new: Run, base: Run | None, drift: Drift | None, threshold: float) -> list[Row]:
@@ -73,19 +75,58 @@ def pair_up(new: Run, base: Run | None, drift: Drift | None, threshold: float) -
         if rematch and (not base or (rematch.commit, rematch.threshold) != (base.header.commit.id, threshold)):
             rematch = None
         rows.append(Row(each, each.impl in new.header.gated, old, timing, rematch))
-    if drift is None or drift.slowdown == 1:
-        return rows
-    # A peer that kept its time on a case shows that whatever slowed the calibration did not reach that case.
-    spared = {row.case for row in rows if not row.gated and row.timing and row.timing.ratio.value < 1 + threshold / 3}
-    return [row if row.case in spared else _allow_for(drift, row) for row in rows]
+    peers = defaultdict(list)
+    for row in rows:
+        if row.timing and not row.gated:
+            peers[row.case].append(row)
+    return [_against_the_machine(row, peers[row.case], drift, threshold) if row.timing else row for row in rows]
 
 
-def _allow_for(drift: Drift, row: Row) -> Row:
-    timing = row.timing
-    if timing is None or timing.outcome != "slower" or timing.ratio.low > drift.slowdown * (1 + drift.threshold):
-        return row
-    doubt = f"the machine moved by {percent(drift.slowdown)}, which could explain it"
-    return replace(row, timing=Timing(timing.ratio, "inconclusive", doubt))
+def _against_the_machine(row: Row, peers: list[Row], drift: Drift | None, threshold: float) -> Row:
+    """Make a row inconclusive where a slower machine could explain its loss, or a faster one could hide a loss."""
+    assert row.timing
+    ratio, outcome, clock = row.timing.ratio, row.timing.outcome, _clock_factor(row)
+    # A peer ran on the same card in the same minute, so the machine's change reached this case only as far as the peer.
+    others = [peer.timing for peer in peers if peer.timing and peer is not row]
+    spared = any(each.ratio.value < 1 + threshold / 3 for each in others)
+    own_doing = any(_clock_factor(peer) == 1 for peer in peers)  # a kernel can draw enough power to lower the clock
+    slowdown = max(1 if own_doing else clock, drift.slowdown if drift and not spared else 1)
+    speedup = max([min(1, clock, drift.speedup if drift else 1), *(each.ratio.value for each in others)])
+
+    doubt = None
+    if outcome == "slower" and row.timing.by_mean and any(each.by_mean for each in others):
+        doubt = "some of its calls were slow, and so were some of a peer's"
+    elif outcome == "slower" and slowdown > 1 and ratio.low <= slowdown * (1 + threshold):
+        doubt = f"{_moved(row, slowdown)}, which could explain it"
+    elif outcome in ("same", "faster") and speedup < 1 / (1 + threshold) and ratio.value > speedup * (1 + threshold):
+        doubt = f"{_moved(row, speedup)} and this did not keep up, which could hide a slowdown"
+    timing = replace(row.timing, outcome="inconclusive", doubt=doubt, shifted=False) if doubt else row.timing
+    return replace(row, timing=timing, host=_host_factor(peers, drift))
+
+
+def _clocks(row: Row) -> tuple[float, float] | None:
+    """The median SM clock now and in the baseline, if they differ."""
+    if not row.base or not row.new.details.sm_clock_mhz or not row.base.details.sm_clock_mhz:
+        return None
+    now, then = median(row.new.details.sm_clock_mhz), median(row.base.details.sm_clock_mhz)
+    return (now, then) if 0 < min(now, then) < max(now, then) * (1 - CLOCK_SPREAD) else None
+
+
+def _clock_factor(row: Row) -> float:
+    now, then = _clocks(row) or (1, 1)
+    return then / now
+
+
+def _moved(row: Row, factor: float) -> str:
+    if clocks := _clocks(row):
+        return "the GPU's clock was {:.0f} MHz, not {:.0f}".format(*clocks)
+    return f"the machine's own time moved by {percent(factor)}"
+
+
+def _host_factor(peers: list[Row], drift: Drift | None) -> float:
+    """The slowdown of the host's fixed calls, or the least among the peers' eager times if that is more."""
+    eager = [times[0] / times[1] for peer in peers if (times := _eager_times(peer)) and times[1] > 0]
+    return max(1.0, min(eager, default=1.0), (drift and drift.host) or 1.0)
 
 
 def row_findings(row: Row, drift: Drift | None) -> Iterator[Finding]:
@@ -118,9 +159,9 @@ def row_findings(row: Row, drift: Drift | None) -> Iterator[Finding]:
     elif timing.outcome == "inconclusive" and row.gated:
         summary = f"{row.impl} is inconclusive on {row.case}: {timing.doubt}"
         yield timed(Status.NOISY, summary, [_times(new, base, timing), *rematch])
-    for what, change in _growth(new, base):
+    for what, change in growth(new, base):
         yield finding(Status.FAILED, f"{row.impl}'s {what} grew on {row.case}", [change])
-    if eager := _eager_growth(new, base):
+    if eager := eager_growth(row):
         status = Status.NOISY if new.details.other_processes > 0 else Status.FAILED
         yield timed(status, f"{row.impl}'s eager time grew on {row.case}", [eager, *rematch])
 
@@ -133,7 +174,7 @@ def _rematch(rematch: Rematch) -> str:
     return f"{'Confirmed' if rematch.outcome == 'slower' else 'Not cleared'} by {text}"
 
 
-def _growth(new: Measurement, base: Measurement) -> Iterator[tuple[str, str]]:
+def growth(new: Measurement, base: Measurement) -> Iterator[tuple[str, str]]:
     now, then = new.details, base.details
     if MEMORY.exceeded(now.peak_bytes, then.peak_bytes):
         change = f"{mebibytes(then.peak_bytes or 0)} -> {mebibytes(now.peak_bytes or 0)}"
@@ -142,17 +183,25 @@ def _growth(new: Measurement, base: Measurement) -> Iterator[tuple[str, str]]:
         yield "error against the scan", f"{then.error:.2e} -> {now.error:.2e}; {ERROR.share:.0%} more is allowed"
 
 
-def _eager_growth(new: Measurement, base: Measurement) -> str | None:
-    # On a CPU the host's time is the measurement itself, which has been judged already.
-    if new.details.timer == "wall" or not new.details.eager_seconds or not base.details.eager_seconds:
+def _eager_times(row: Row) -> tuple[float, float] | None:
+    """The host's median time per call, now and in the baseline. On a CPU that is the measurement itself, so None."""
+    now, then = row.new.details.eager_seconds, row.base.details.eager_seconds if row.base else []
+    return (median(now), median(then)) if now and then and row.new.details.timer != "wall" else None
+
+
+def eager_growth(row: Row) -> str | None:
+    if not (times := _eager_times(row)) or not EAGER.exceeded(times[0] / row.host, times[1]):
         return None
-    now, then = median(new.details.eager_seconds), median(base.details.eager_seconds)
-    if not EAGER.exceeded(now, then):
-        return None
-    return f"{duration(then)} -> {duration(now)} of host time per call; {EAGER.share:.0%} more is allowed"
+    host = f", on top of the host's own {percent(row.host)}" * (row.host > 1)
+    return (
+        f"{duration(times[1])} -> {duration(times[0])} of host time per call; {EAGER.share:.0%} more is allowed{host}"
+    )
 
 
 def _times(new: Measurement, base: Measurement, timing: Timing) -> str:
-    change = f"{duration(median(base.seconds))} -> {duration(median(new.seconds))}"
+    typical = fmean if timing.by_mean else median
+    change = f"{duration(typical(base.seconds))} -> {duration(typical(new.seconds))}"
+    if timing.by_mean:
+        change = f"The median held, but some calls take up to {duration(max(new.seconds))}. On average: {change}"
     again = ", measured again in a new process" if new.details.attempt > 1 else ""
     return f"{change} (95% interval {interval(timing.ratio)}){again}"

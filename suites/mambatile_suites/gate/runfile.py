@@ -24,6 +24,19 @@ def header_json(header: Header) -> dict[str, Any]:
     return {"format": FORMAT, **asdict(header), "planned": [list(pair) for pair in header.planned]}
 
 
+def document_of(run: Run) -> dict[str, Any]:
+    """Return all that our own commands read of a run file. pytest-benchmark's tools need its statistics too."""
+    benchmarks = [
+        {
+            "params": {"impl": each.impl, "case": each.case},
+            "extra_info": asdict(each.details),
+            "stats": {"data": each.seconds},
+        }
+        for each in run.measurements
+    ]
+    return {"benchmarks": benchmarks, "datetime": run.date, KEY: header_json(run.header)}
+
+
 def rewrite_header(path: Path, header: Header) -> None:
     write_document(path, read_document(path), header)
 
@@ -73,6 +86,8 @@ def _header(value: Any) -> Header:
         if calibration:
             _require_times(calibration.copy_seconds, f"{place}.calibration.copy_seconds")
             _require_times(calibration.matmul_seconds, f"{place}.calibration.matmul_seconds")
+            if calibration.host_seconds:
+                _require_times(calibration.host_seconds, f"{place}.calibration.host_seconds")
     if shard := header.shard:
         require(1 <= shard.index <= shard.count <= len(shard.cases), str(shard), f"{KEY}.shard", "a shard of its cases")
     return header
@@ -106,6 +121,8 @@ def _samples(benchmark: Any, place: str) -> list[float]:
 def _details(benchmark: Any, place: str) -> Details:
     details: Details = decoder(Details)(member(benchmark, place, "extra_info"), f"{place}.extra_info")
     require(details.rounds >= 1, details.rounds, f"{place}.extra_info.rounds", "1 or more")
+    if details.best:
+        _require_times([details.best.seconds], f"{place}.extra_info.best.seconds")
     return details
 
 

@@ -48,6 +48,7 @@ class Part:
             "device": header.device.name,
             "stack": header.stack.name,
             "commit": provenance(header).get("Commit", "none"),
+            "uncommitted changes": header.commit.patch or "none",
             "implementations": ", ".join(sorted({impl for impl, _ in header.planned})),
             "gated implementations": ", ".join(sorted(header.gated)),
         }

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from statistics import median
 from typing import Literal
 
-from mambatile_suites.gate.interval import EVENT_TICK, Ratio, Samples, ratio_of_medians
+from mambatile_suites.gate.interval import EVENT_TICK, Ratio, Samples, ratio_of_means, ratio_of_medians
 from mambatile_suites.gate.model import Measurement
 from mambatile_suites.gate.wording import interval
 
@@ -23,6 +23,7 @@ class Timing:
     outcome: Outcome
     doubt: str | None = None  # why it is inconclusive
     shifted: bool = False  # it is the same only because its kernels are
+    by_mean: bool = False  # the ratio is of the means: the median held, and a minority of the calls is slow
 
 
 def compare_times(new: Measurement, base: Measurement, threshold: float) -> Timing:
@@ -36,6 +37,8 @@ def compare_times(new: Measurement, base: Measurement, threshold: float) -> Timi
             return Timing(ratio, "slower")
         return Timing(ratio, "inconclusive", doubt)
     outcome = classify(ratio, threshold)
+    if outcome != "slower" and (tail := _slow_tail(new, base, ratio, threshold)):
+        return Timing(tail, "slower", by_mean=True)
     if outcome != "same" and _only_the_replay_moved(new, base, ratio, threshold):
         return Timing(ratio, "same", shifted=True)
     if outcome == "inconclusive":
@@ -64,6 +67,8 @@ def disturbance(measurement: Measurement) -> str | None:
     details, clocks = measurement.details, measurement.details.sm_clock_mhz
     if details.other_processes > 0:
         return "another process was using the GPU"
+    if details.throttled:
+        return f"the GPU was throttled ({', '.join(details.throttled)})"
     if len(measurement.seconds) < FEWEST_SAMPLES:
         return f"there are fewer than {FEWEST_SAMPLES} samples"
     levels, allowed = list[float](clocks), CLOCK_SPREAD
@@ -91,6 +96,12 @@ def unsteadiness(measurement: Measurement, threshold: float) -> str | None:
     return doubt
 
 
+def _slow_tail(new: Measurement, base: Measurement, medians: Ratio, threshold: float) -> Ratio | None:
+    """Return the ratio of the means, if its whole interval is past the threshold on top of what the median lost."""
+    means = ratio_of_means(samples(new), samples(base))
+    return means if means.low > (1 + threshold) * max(1, medians.high) else None
+
+
 def _only_the_replay_moved(new: Measurement, base: Measurement, ratio: Ratio, threshold: float) -> bool:
     """On a call of a few microseconds that passes the threshold. The profiler times the kernels without it."""
     now, before = new.details.kernel_seconds, base.details.kernel_seconds
@@ -102,8 +113,10 @@ def _only_the_replay_moved(new: Measurement, base: Measurement, ratio: Ratio, th
 
 
 def _beyond_the_clocks(new: Measurement, base: Measurement, ratio: Ratio, threshold: float) -> bool:
-    """A clock can stretch time by its own ratio at most. What another process can do has no such bound."""
+    """A clock can stretch time by its own ratio at most. Another process or a hardware brake has no such bound."""
     clocks = new.details.sm_clock_mhz + base.details.sm_clock_mhz
-    if new.details.other_processes > 0 or min(len(new.seconds), len(base.seconds)) < FEWEST_SAMPLES or not clocks:
+    if new.details.other_processes > 0 or new.details.throttled:
+        return False
+    if min(len(new.seconds), len(base.seconds)) < FEWEST_SAMPLES or not clocks:
         return False
     return ratio.low * min(clocks) > (1 + threshold) * max(clocks)

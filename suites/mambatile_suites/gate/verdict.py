@@ -2,20 +2,23 @@
 
 import shlex
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from mambatile_suites.gate.changes import Change, changes
+from mambatile_suites.gate.changes import Change, changes, stack_changes
 from mambatile_suites.gate.drifts import Group, by_machine
-from mambatile_suites.gate.findings import Finding, Pair, completeness, correctness
-from mambatile_suites.gate.model import Run
-from mambatile_suites.gate.rows import Row, pair_up, row_findings
+from mambatile_suites.gate.findings import Finding, Pair, completeness, correctness, impossibility, plausibility
+from mambatile_suites.gate.model import Run, Skip
+from mambatile_suites.gate.rows import EAGER, Row, pair_up, row_findings
 from mambatile_suites.gate.runfile import DEFAULT_RUN
 from mambatile_suites.gate.timing import REPLAY_SHIFT, THRESHOLD
-from mambatile_suites.gate.wording import counted, listed, one_line
+from mambatile_suites.gate.wording import counted, listed, one_line, percent
 from mambatile_suites.status import Status, worst
 
+# What measures one case again, given its --impl and --case, and leaves this run's files alone.
+REPLAY_OUT = ("--out", (DEFAULT_RUN.parent / "replay").as_posix())
+REPLAY = ("mambatile", "run", "--no-check", *REPLAY_OUT)
 # Most severe first.
 LABELS = {
     Status.FAILED: "Failed",
@@ -47,9 +50,16 @@ class Verdict:
         return [(row.impl, row.case) for row in self.rows if row.gated and row.base is None]
 
 
-def judge(new: Run, base: Run | None, threshold: float = THRESHOLD, *, accept: str | None = None) -> Verdict:
-    """`accept` is the command to offer, for a run file or baselines that are not in their usual place."""
-    findings = list(correctness(new))
+def judge(
+    new: Run,
+    base: Run | None,
+    threshold: float = THRESHOLD,
+    *,
+    accept: str | None = None,
+    replay: Sequence[str] = REPLAY,
+) -> Verdict:
+    """Judge a run. `accept` is the command that stores it, and `replay` the start of one that measures a case again."""
+    findings = [*correctness(new), *plausibility(new)]
     comparable = base if base and base.header.device.name == new.header.device.name else None
     if base and not comparable:
         summary = f"the baseline is from {base.header.device.name} and this run from {new.header.device.name}"
@@ -63,16 +73,23 @@ def judge(new: Run, base: Run | None, threshold: float = THRESHOLD, *, accept: s
         for group in groups
         for row in pair_up(replace(new, measurements=group.measurements), comparable, group.drift, threshold)
     }
-    rows = [judged[each.impl, each.case][0] for each in new.measurements]
+    rows = [_unless_impossible(judged[each.impl, each.case][0], new, comparable) for each in new.measurements]
+    if comparable:
+        findings += plausibility(restrict(comparable, judged), " in the baseline")
     for row in sorted(rows, key=lambda row: -row.timing.ratio.value if row.timing else 0):
-        findings += row_findings(*judged[row.impl, row.case])
+        findings += row_findings(row, judged[row.impl, row.case][1])
     findings += completeness(new)
     if comparable:
         findings += _coverage(new, comparable, {(each.impl, each.case) for each in findings})
     findings.sort(key=lambda each: list(LABELS).index(each.status))
+    if threshold != THRESHOLD:
+        replay = [*replay, "--threshold", f"{100 * threshold:g}%"]
+    findings = [_with_command(each, replay) for each in findings]
 
     status = worst(each.status for each in findings)
     notes = list(_notes(new, comparable, rows, groups)) if comparable else []
+    if not new.header.checked:
+        notes.insert(0, "This run has no equivalence results: only the benchmarks' own outputs were checked.")
     if shard := new.header.shard:
         notes.append(f"This is the shard {shard}. `mambatile merge` gives the verdict on the whole grid.")
     ungated = status == Status.PASSED and not shard and any(row.gated and row.base is None for row in rows)
@@ -87,6 +104,19 @@ def judge(new: Run, base: Run | None, threshold: float = THRESHOLD, *, accept: s
         threshold=threshold,
         accept_command=(accept or accept_command()) if ungated else None,
     )
+
+
+def _unless_impossible(row: Row, new: Run, base: Run | None) -> Row:
+    """Take the timing from a row with an impossible time, which is neither faster nor slower."""
+    if row.timing and base and row.base and (impossibility(new, row.new) or impossibility(base, row.base)):
+        return replace(row, timing=replace(row.timing, outcome="inconclusive", doubt="one of its times is impossible"))
+    return row
+
+
+def _with_command(finding: Finding, replay: Sequence[str]) -> Finding:
+    if finding.command or not finding.case or finding.status == Status.PASSED:
+        return finding
+    return replace(finding, command=shlex.join([*replay, "--impl", finding.impl, "--case", finding.case]))
 
 
 def accept_command(run: Path = DEFAULT_RUN, baselines: Path | None = None) -> str:
@@ -127,7 +157,11 @@ def _coverage(new: Run, base: Run, explained: set[Pair]) -> Iterator[Finding]:
 
 def _notes(new: Run, base: Run, rows: list[Row], groups: list[Group]) -> Iterator[str]:
     if new.header.stack.name != base.header.stack.name:
-        yield f"The stack differs: the baseline ran on {base.header.stack.name}, this run on {new.header.stack.name}."
+        moved = stack_changes(new.header.stack, base.header.stack)
+        versions = f": {', '.join(f'{each.name} {each.before} -> {each.after}' for each in moved)}" * bool(moved)
+        yield f"The baseline is of the stack {base.header.stack.name}, not {new.header.stack.name}{versions}."
+    if (host := max((row.host for row in rows if row.gated), default=1)) > 1 + EAGER.share / 3:
+        yield f"The host's own time moved by {percent(host)}, which the eager times are allowed too."
     if added := [f"{row.impl} on {row.case}" for row in rows if row.gated and row.base is None]:
         yield f"Not in the baseline, so speed not gated: {listed(added)}."
     if shifted := [f"{row.impl} on {row.case}" for row in rows if row.gated and row.timing and row.timing.shifted]:
@@ -162,6 +196,25 @@ def _headline(
         cleared = "cleared by the baseline's commit"
         tally = Counter(cleared if row.cleared else row.outcome or "new, speed not gated" for row in gated)
         text = f"no slowdown beyond {100 * threshold:g}% ({', '.join(f'{n} {word}' for word, n in tally.items())})"
-    on_cpu = " No GPU speed was measured: this ran on a CPU." if new.header.device.kind == "cpu" else ""
+        if base.header.stack.name != new.header.stack.name:
+            text += f" against the stack {base.header.stack.name}"
+        compared, planned = sum(row.base is not None for row in gated), len(gated) + len(_unsupported(new))
+        text = f"{compared} of {planned} cases gated; " * (compared < planned) + text
     part = f" (shard {new.header.shard} only)" if new.header.shard else ""
-    return f"{LABELS[status]}{part}: {text}.{on_cpu}"
+    return " ".join([f"{LABELS[status]}{part}: {text}.", *_limits(status, new, gated)])
+
+
+def _unsupported(run: Run) -> list[Skip]:
+    return [skip for skip in run.header.skipped if skip.impl in run.header.gated and skip.kind == "unsupported"]
+
+
+def _limits(status: Status, new: Run, gated: list[Row]) -> Iterator[str]:
+    """Yield what the verdict does not cover."""
+    unchecked = sum(each.unsupported for each in new.header.checked if each.impl in new.header.gated)
+    counts = {"check case": unchecked, "benchmark": len(_unsupported(new))}
+    if status == Status.PASSED and any(counts.values()):
+        yield f"Unsupported, so not judged: {' and '.join(counted(n, noun) for noun, n in counts.items() if n)}."
+    if new.header.device.kind == "cpu":
+        yield "No GPU speed was measured: this ran on a CPU."
+    elif any(not row.new.details.sm_clock_mhz for row in gated):
+        yield "NVML gave no readings, so a low clock or another process would have gone unseen."

@@ -24,8 +24,6 @@ def why(now: Details, then: Details) -> Iterator[str]:
         yield f"configuration after: {_configuration(now)}"
     elif changed := [f"{name} {before[name]} -> {value}" for name, value in after.items() if value != before[name]]:
         yield f"configuration: {', '.join(changed)}{_source(now)}"
-    elif after:
-        yield f"configuration, unchanged: {_configuration(now)}"
 
 
 def usage(now: Usage | None, then: Usage | None) -> str:

@@ -29,7 +29,7 @@ def render(run: Run, verdict: Verdict) -> str:
     blocks += _list("Notes", verdict.notes + speed.caveats(run))
     blocks += _table("What differs from the baseline", tables.differences(verdict))
     blocks += _list("Not measured", [f"{why} ({counted(len(cases), 'case')})" for why, cases in tables.gaps(run)])
-    return "\n\n".join(blocks) + "\n"
+    return "\n\n".join([*blocks, *[literal(tables.LEGEND)] * bool(run.measurements or verdict.findings)]) + "\n"
 
 
 def escape(text: str) -> str:
@@ -71,7 +71,8 @@ def grid(table: tables.Table, most: int | None = None) -> str:
 
 
 def _table(title: str, table: tables.Table) -> list[str]:
-    return [f"#### {title}", grid(table, MOST_LINES), *_rest(len(table.rows))] if table.rows else []
+    footnote = [escape(table.footnote)] * bool(table.footnote)
+    return [f"#### {title}", grid(table, MOST_LINES), *footnote, *_rest(len(table.rows))] if table.rows else []
 
 
 def _rest(count: int) -> list[str]:

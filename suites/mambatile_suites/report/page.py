@@ -4,6 +4,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from mambatile_suites.gate import wording
 from mambatile_suites.gate.changes import provenance
+from mambatile_suites.gate.drifts import copy_bandwidth
 from mambatile_suites.gate.model import Run
 from mambatile_suites.gate.verdict import Verdict
 from mambatile_suites.report import charts, speed, tables
@@ -33,8 +34,8 @@ def render(run: Run, verdict: Verdict, history: History | None) -> str:
             verdict=verdict,
             speedups=speed.speedups(run),
             caveats=speed.caveats(run),
-            bandwidth=speed.copy_bandwidth(run),
-            curves=charts.curves(run, styles),
+            bandwidth=copy_bandwidth(run),
+            curves=charts.curves(run, styles, verdict.rows),
             history=history,
             trend=history.chart(styles) if history else None,
             facts=[[name, value] for name, value in provenance(run.header).items()],

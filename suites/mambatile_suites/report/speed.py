@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from statistics import geometric_mean, median
 
-from mambatile_suites.gate.drifts import machine_of
 from mambatile_suites.gate.findings import PEERS, fault
 from mambatile_suites.gate.model import Measurement, Run
 from mambatile_suites.gate.timing import disturbance
@@ -28,7 +27,7 @@ class Speedup:
         text = f"{self.impl} is {self.mean:.2f}x as fast as {self.rival}"
         text += f" (geometric mean of {counted(len(values), 'case')}, {min(values):.2f}x to {max(values):.2f}x)."
         if self.nearest:
-            text += f" On {len(self.nearest)} of them {self.rival} was not tuned, and used the nearest configuration."
+            text += f" On {len(self.nearest)} of them {self.rival} used the nearest tuning record."
         return text
 
 
@@ -77,11 +76,3 @@ def caveats(run: Run) -> list[str]:
     if doubts:
         notes.append(f"Disturbed, and so in doubt: {counted(len(doubts), 'measurement')}. In the first, {doubts[0]}.")
     return notes
-
-
-def copy_bandwidth(run: Run, case: str = "") -> float | None:
-    """Bytes per second, read plus written, that the calibration reached on the machine that measured the case."""
-    _, calibration = machine_of(run.header, case)
-    if calibration is None or calibration.copy_bytes <= 0:
-        return None
-    return calibration.copy_bytes / median(calibration.copy_seconds)

@@ -5,15 +5,22 @@ from statistics import median
 
 from mambatile_suites.gate import wording
 from mambatile_suites.gate.changes import provenance
+from mambatile_suites.gate.drifts import copy_bandwidth
 from mambatile_suites.gate.findings import fault, missing
 from mambatile_suites.gate.model import Measurement, Run
 from mambatile_suites.gate.rows import Row
 from mambatile_suites.gate.verdict import LABELS, Verdict
-from mambatile_suites.report.speed import Speedup, by_impl, copy_bandwidth, is_nearest
+from mambatile_suites.report.speed import Speedup, by_impl, is_nearest
 from mambatile_suites.status import Status
 
 NONE = "-"
-NEAREST = "* The peer was not tuned for this case, and used the nearest configuration."
+NEAREST = "* The peer was not tuned for this case and compiler, and used the nearest configuration."
+LEGEND = (
+    "In a case's name, b is the batch, l the length, h the heads, g the groups (1 if absent), p the headdim (64), "
+    "n the dstate and c the chunk size (128); for the norm, r is the rows and w a group's width. The dtype and the "
+    "optional arguments follow: init is initial_states, and bias is dt_bias or the norm's. A first word names an "
+    "operator other than the scan, and grad is the scan's forward and backward pass."
+)
 
 
 @dataclass(frozen=True)
@@ -65,7 +72,8 @@ def changed_times(rows: list[Row]) -> Table:
         for row in rows
         if row.timing and row.base
     ]
-    return Table("", ["Case", "Outcome", "Change", "95% interval", "Before", "Now", "Implementation"], "nlrrrrl", cells)
+    columns = ["Case", "Outcome", "Change", "95% interval", "Before", "Now", "Implementation"]
+    return Table("", columns, "nlrrrrl", cells, "Change is in time: + is slower than the baseline, and - is faster.")
 
 
 def speed_tables(run: Run, speedups: list[Speedup]) -> list[Table]:
@@ -85,7 +93,9 @@ def speed_tables(run: Run, speedups: list[Speedup]) -> list[Table]:
             rows.append(["geometric mean", "", *(f"{each.mean:.2f}x" for each in rivals)])
         title = f"{impl} ({_ways(ours)})" + (": time, and speed-up over each peer" if rivals else "")
         columns = ["Case", "CPU time" if run.header.device.kind == "cpu" else "Time", *(each.rival for each in rivals)]
-        footnote = NEAREST if any(each.nearest for each in rivals) else ""
+        footnote = " ".join(
+            [f"Above 1x, {impl} is the faster."] * bool(rivals) + [NEAREST] * any(each.nearest for each in rivals)
+        )
         tables.append(Table(title, columns, "n" + "r" * (len(columns) - 1), rows, footnote))
     return tables
 

@@ -1,4 +1,4 @@
-"""A verdict for the terminal. It ends with the headline, which is the line that stays in view."""
+"""A verdict for the terminal. It ends with the headline, and after that a failure's cause and its replay command."""
 
 import textwrap
 
@@ -9,12 +9,11 @@ from rich.text import Text
 from mambatile_suites.gate.findings import Finding
 from mambatile_suites.gate.model import Run
 from mambatile_suites.gate.verdict import Verdict
-from mambatile_suites.gate.wording import counted, listed, one_line
+from mambatile_suites.gate.wording import listed, one_line
 from mambatile_suites.report import speed, tables
 from mambatile_suites.status import Status
 
-MOST_FINDINGS = 10
-MOST_LINES = 15
+MOST_LINES = 5  # of a list, unless every line is asked for
 STYLES = {Status.PASSED: "green", Status.FAILED: "red", Status.CANNOT_JUDGE: "yellow", Status.NOISY: "yellow"}
 OUTCOME_STYLES = {"slower": "red", "wrong": "red", "inconclusive": "yellow", "faster": "green"}
 
@@ -22,7 +21,8 @@ OUTCOME_STYLES = {"slower": "red", "wrong": "red", "inconclusive": "yellow", "fa
 class Page:
     """Lays text out itself, because rich's tables and wrapping would cut a long case name in two."""
 
-    def __init__(self) -> None:
+    def __init__(self, verbose: bool) -> None:
+        self.most = None if verbose else MOST_LINES
         self.console = Console(highlight=False)
         self.text = Text()
 
@@ -40,12 +40,11 @@ class Page:
 
     def section(self, title: str, lines: list[str]) -> None:
         if lines:
-            self.line()
             self.prose(title, "bold")
-            for line in lines[:MOST_LINES]:
+            for line in lines[: self.most]:
                 self.prose(line, indent="  ")
-            if len(lines) > MOST_LINES:
-                self.line(f"  and {len(lines) - MOST_LINES} more")
+            if self.most and len(lines) > self.most:
+                self.line(f"  and {len(lines) - self.most} more, in the report and with --verbose")
 
     def table(self, table: tables.Table) -> None:
         self.line()
@@ -64,11 +63,45 @@ class Page:
         self.console.print(self.text, soft_wrap=True, end="")
 
 
-def print_verdict(run: Run, verdict: Verdict) -> None:
-    page = Page()
+def print_times(run: Run) -> None:
+    page = Page(verbose=True)
+    for table in tables.speed_tables(run, speed.speedups(run)):
+        page.table(table)
+    page.line()
+    page.show()
+
+
+def print_verdict(run: Run, verdict: Verdict, verbose: bool) -> None:
+    page = Page(verbose)
     page.prose(f"Run: {tables.origin(run)}")
     if verdict.base:
         page.prose(f"Baseline: {tables.origin(verdict.base)}")
+    if verbose:
+        _everything(page, run, verdict)
+    else:
+        page.section("Speed", [str(each) for each in speed.speedups(run)])
+    page.section("Not measured", [f"{why} ({listed(cases, 2)})" for why, cases in tables.gaps(run)])
+    page.section("Notes", verdict.notes + speed.caveats(run))
+
+    cause = None if verdict.status == Status.PASSED else verdict.findings[0]
+    others = [finding for finding in verdict.findings if finding is not cause]
+    if verbose:
+        for finding in others:
+            page.prose(_title(finding), "" if finding.status == Status.PASSED else STYLES[finding.status])
+            _explain(page, finding)
+    else:
+        page.section("Other findings", list(map(_title, others)))
+    page.line()
+    page.prose(verdict.headline, f"bold {STYLES[verdict.status]}")
+    if cause:
+        _explain(page, cause)
+    if verdict.accept_command:
+        page.line("To gate speed, review this run, then:")
+        page.line(f"  {verdict.accept_command}")
+    page.show()
+
+
+def _everything(page: Page, run: Run, verdict: Verdict) -> None:
     for table in tables.speed_tables(run, speed.speedups(run)):
         page.table(table)
     rows = tables.worst_first(verdict)
@@ -78,28 +111,18 @@ def print_verdict(run: Run, verdict: Verdict) -> None:
         cells = [
             [case, outcome.partition(",")[0], change, interval] for case, outcome, change, interval, *_ in full.rows
         ]
-        page.table(tables.Table(title, full.columns[:4], full.align[:4], cells))
+        page.table(tables.Table(title, full.columns[:4], full.align[:4], cells, full.footnote))
+    page.line()
     page.section("Steps", [f"{step.name}: {step.summary}" for step in run.header.steps])
-    page.section("Not measured", [f"{why} ({listed(cases, 2)})" for why, cases in tables.gaps(run)])
     page.section("What differs from the baseline", [f"{c.name}: {c.before} -> {c.after}" for c in verdict.changes])
-    page.section("Notes", verdict.notes + speed.caveats(run))
-    for finding in verdict.findings[:MOST_FINDINGS]:
-        _finding(page, finding)
-    page.line()
-    if (more := len(verdict.findings) - MOST_FINDINGS) > 0:
-        page.prose(f"{counted(more, 'more finding')}: the HTML report has them all.")
-    page.prose(verdict.headline, f"bold {STYLES[verdict.status]}")
-    if verdict.accept_command:
-        page.line("To gate speed, review this run, then:")
-        page.line(f"  {verdict.accept_command}")
-    page.show()
 
 
-def _finding(page: Page, finding: Finding) -> None:
-    page.line()
-    style = "" if finding.status == Status.PASSED else STYLES[finding.status]
-    page.prose(f"[{tables.label(finding.status).lower()}] {finding.summary}", style)
+def _title(finding: Finding) -> str:
+    return f"[{tables.label(finding.status).lower()}] {finding.summary}"
+
+
+def _explain(page: Page, finding: Finding) -> None:
     for line in finding.details:
-        page.prose(line, indent="    ")
+        page.prose(line, indent="  ")
     if finding.command:
-        page.line(f"    {finding.command}")
+        page.line(f"  Replay: {finding.command}")

@@ -37,7 +37,7 @@ def write_markdown(path: Path, blocks: list[Block]) -> list[Path]:
 
 
 def print_blocks(blocks: list[Block]) -> None:
-    page = Page()
+    page = Page(verbose=True)
     for block in blocks:
         if isinstance(block, Table):
             page.table(block)

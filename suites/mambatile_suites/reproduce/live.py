@@ -11,11 +11,13 @@ from mambatile_reference.peers.tilegym import LARGEST_CHUNK
 from mambatile_suites import tuning
 from mambatile_suites.benchmarks import process
 from mambatile_suites.benchmarks.job import Entry, Job
-from mambatile_suites.benchmarks.plan import Request, plan, stored_records
+from mambatile_suites.benchmarks.plan import plan, stored_records
 from mambatile_suites.benchmarks.precompile import precompile
+from mambatile_suites.benchmarks.request import BenchRequest
 from mambatile_suites.benchmarks.timer import Timer
 from mambatile_suites.cases.case import Case
 from mambatile_suites.cases.grids import GRIDS
+from mambatile_suites.gate.baselines import Lookup
 from mambatile_suites.gate.model import Run, Stack
 from mambatile_suites.gate.resumption import read_earlier
 from mambatile_suites.gate.runfile import read_run
@@ -57,8 +59,7 @@ class Setup:
             jobs = [self.job(part) for part in parts]
             earlier = [read_earlier(job.out, job.header) if resume else None for job in jobs]
             for job, run in zip(jobs, earlier, strict=True):
-                if run is None:
-                    process.write_blank(job)
+                process.write_start(job, run)
             wanted = [process.unfinished(*each) for each in zip(jobs, earlier, strict=True)]
             precompile([entry for entries in wanted for entry in entries], self.device)
             for job, timer, run, entries in zip(jobs, timers, earlier, wanted, strict=True):
@@ -79,7 +80,7 @@ class Setup:
 
     def job(self, part: str) -> Job:
         grid, path = PUBLISHED if part == REPEAT else part, path_of(self.out, part)
-        request = Request(IMPLS.get(part, []), grid, [], self.baselines, None, self.tuned, path)
+        request = BenchRequest(IMPLS.get(part, []), grid, [], Lookup(self.baselines), self.tuned, path)
         job, _ = plan(request, self.device, self.stack)
         entries = [variant for entry in job.entries for variant in _variants(entry, part)]
         planned = [*(entry.pair for entry in entries), *((skip.impl, skip.case) for skip in job.header.skipped)]

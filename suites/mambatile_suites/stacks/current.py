@@ -41,6 +41,13 @@ def current_stack() -> Stack:
     return Stack(stack_name({**packages, TILEIRAS: actual["tileiras"]}), components, packages)
 
 
+def print_stack(stack: Stack, verbose: bool) -> None:
+    """Print the stack's name and what in it is not the disclosed version, or with `verbose` its whole table."""
+    differing = ", ".join(each.name for each in stack.components if each.matches is False)
+    brief = f"Stack: {stack.name}" + f" (not as disclosed: {differing})" * bool(differing)
+    print(*(stack_lines(stack) if verbose else [brief]), sep="\n", flush=True)
+
+
 def stack_lines(stack: Stack) -> list[str]:
     """A heading with the stack's name, then disclosed against actual as an aligned table."""
     verdicts = {True: "same", False: "differs", None: ""}

@@ -15,7 +15,7 @@ from mambatile_suites.status import CannotJudgeError
 
 LATEST = "latest"
 FILES = "files"  # no torch: enough for the commands that read run files alone
-FILES_NEED = ["jinja2", "numpy", "packaging", "rich", "typer"]
+FILES_NEED = ["filelock", "jinja2", "numpy", "packaging", "rich", "typer"]
 PEER_VERSIONS = {peer.distribution: peer.version for peer in PEERS.values()}
 
 

@@ -9,8 +9,9 @@ from mambatile.runtime.driver import driver_problem, find_driver
 from mambatile_suites.stacks.locks import DEFAULT, Flavour, Pin, parse_pin
 from mambatile_suites.status import CannotJudgeError
 
-# tileiras works only beside the ptxas and libnvvm of its own release, so one name moves all three.
-SHORT_NAMES = {"cutile": ["cuda-tile"], "tileiras": ["nvidia-cuda-tileiras", "nvidia-cuda-nvcc", "nvidia-nvvm"]}
+SHORT_NAMES = {"cutile": "cuda-tile", "tileiras": "nvidia-cuda-tileiras"}
+# tileiras works only beside the ptxas and libnvvm of its own major.minor release. Their patch numbers are their own.
+BESIDE_TILEIRAS = ("nvidia-cuda-nvcc", "nvidia-nvvm")
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,11 @@ def override_pins(text: str) -> list[Pin]:
     pin = parse_pin(text, "--with")
     if pin.name not in SHORT_NAMES:
         return [pin]
-    return [parse_pin(name + text.strip()[len(pin.name) :], "--with") for name in SHORT_NAMES[pin.name]]
+    named = parse_pin(SHORT_NAMES[pin.name] + text.strip()[len(pin.name) :], "--with")
+    if pin.name != "tileiras" or pin.version is None:
+        return [named]
+    release = ".".join([*pin.version.split(".")[:2], "*"])
+    return [named, *(Pin(name, release, f"{name}=={release}", pin.applies) for name in BESIDE_TILEIRAS)]
 
 
 def require_gpu() -> None:

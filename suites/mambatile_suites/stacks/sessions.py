@@ -88,7 +88,6 @@ def finish(python: Path, commands: list[list[str]], request: Request) -> None:
     if not 0 <= status <= 255:  # a signal, or a crash on Windows
         raise CannotJudgeError(f"The command was killed (status {status}). Did the machine run out of memory?")
     if status:
-        say(f"Exit status {status}")
         raise SystemExit(status)
 
 

@@ -12,14 +12,14 @@ from mambatile_suites.cases.supports import Supports
 from mambatile_suites.equivalence.examine import Depth, Examiner
 from mambatile_suites.equivalence.plan import MOST_DRAWS, draw
 
-# For each operator: the faulty, the sound, and the draws that two cores get through in a default run.
-ANIMALS = {"scan": (zoo.FAULTS, zoo.SOUND, 100), "grad": (zoo.GRADIENT_FAULTS, zoo.SOUND_GRADIENTS, 100)}
+# For each operator: the faulty and the sound.
+ANIMALS = {"scan": (zoo.FAULTS, zoo.SOUND), "grad": (zoo.GRADIENT_FAULTS, zoo.SOUND_GRADIENTS)}
 
 
 def is_right(operator, seed):
-    faulty, sound, draws = ANIMALS[operator.name]
+    faulty, sound = ANIMALS[operator.name]
     kept = [case for case in read_kept(REGRESSIONS) if type(case) is operator.case]
-    cases = [*operator.fixed, *kept, *draw(operator, MOST_DRAWS, seed)[:draws]]
+    cases = [*operator.fixed, *kept, *draw(operator, MOST_DRAWS, seed)]
     passing = {name: Examiner(getattr(zoo, name), Supports(), True, torch.device("cpu")) for name in [*faulty, *sound]}
     seconds = dict.fromkeys(passing, 0.0)
     for number, case in enumerate(cases, 1):
@@ -32,7 +32,7 @@ def is_right(operator, seed):
                 print(f"{name} fails case {number}, after {seconds[name]:.0f} s: {case.name}", flush=True)
 
     missed, accused = passing.keys() - set(sound), set(sound) - passing.keys()
-    print(f"{operator.name}: {len(cases)} cases, of which {draws} were drawn.")
+    print(f"{operator.name}: {len(cases)} cases, of which {MOST_DRAWS} were drawn.")
     print(f"Of {len(faulty)} faulty, missed: {', '.join(missed) or 'none'}.")
     print(f"Of {len(sound)} sound, failed: {', '.join(accused) or 'none'}.")
     return not missed and not accused

@@ -3,6 +3,7 @@
 A file is only ever replaced whole, so concurrent processes need no lock.
 """
 
+import contextlib
 import hashlib
 import json
 import math
@@ -10,6 +11,7 @@ import os
 import warnings
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,7 @@ from mambatile.runtime.launch import Gpu
 from mambatile.runtime.tuning.space import Configuration, Space
 
 FORMAT = 1
+DAMAGE = (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError)  # what reading a bad file raises
 
 
 class DamagedRecordWarning(UserWarning):
@@ -57,18 +60,39 @@ def write(folder: Path, key: dict[str, Any], record: Record) -> None:
 
 def nearest(folders: Iterable[Path], space: Space, shape: Any, gpu: Gpu) -> Record | None:
     """The matching record whose length is the nearest by ratio. Earlier folders win a tie."""
-    paths = [path for folder in folders for path in sorted(folder.glob(f"{space.name}-{space.kind(shape)}-*.json"))]
-    if not paths:
+    if not (paths := _paths(folders, space, shape)):
         return None
     key = key_of(space, shape, gpu)
     records = []
     for path in (path for path in paths if path.name.startswith(_stem(key))):
         try:
             records.append(_read(path, key, space, shape, gpu))
-        except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        except DAMAGE as error:
             message = f"Ignoring the tuning record {path} ({error!r}). Delete it, or run: mambatile tune"
             warnings.warn(message, DamagedRecordWarning, stacklevel=2)
-    return min(records, key=lambda record: abs(math.log(record.length / shape.length)), default=None)
+    return min(records, key=partial(distance, shape), default=None)
+
+
+def of_other_compilers(folders: Iterable[Path], space: Space, shape: Any, gpu: Gpu) -> dict[str, Record]:
+    """Return the nearest record of each other set of compilers, by their versions. It is only a hint for these."""
+    key, found = key_of(space, shape, gpu), dict[str, Record]()
+    for path in _paths(folders, space, shape):
+        # A damaged one is reported to those who have its compilers.
+        with contextlib.suppress(*DAMAGE):
+            compilers = json.loads(path.read_text(encoding="utf-8-sig"))["key"]["compilers"]
+            if compilers != key["compilers"]:
+                record = _read(path, key | {"compilers": compilers}, space, shape, gpu)
+                versions = ", ".join(f"{name} {version}" for name, version in compilers.items())
+                found[versions] = min(found.get(versions, record), record, key=partial(distance, shape))
+    return found
+
+
+def distance(shape: Any, record: Record) -> float:
+    return abs(math.log(record.length / shape.length))
+
+
+def _paths(folders: Iterable[Path], space: Space, shape: Any) -> list[Path]:
+    return [path for folder in folders for path in sorted(folder.glob(f"{space.name}-{space.kind(shape)}-*.json"))]
 
 
 def _read(path: Path, key: dict[str, Any], space: Space, shape: Any, gpu: Gpu) -> Record:
