@@ -6,7 +6,7 @@ on:
       grid:
         description: The grid to measure
         type: choice
-        options: [quick, published, models, grad]
+        options: [all, quick, published, models, options, grad, step, norm, normgrad]
       reason:
         description: Why the baseline moves
         type: string
@@ -15,19 +15,28 @@ on:
         description: Drop measurements that only the present baseline has
         type: boolean
         default: false
+      allow-slower:
+        description: Store a run that is worse than the best one accepted so far
+        type: boolean
+        default: false
 
 permissions: {}
 
-concurrency:
-  group: baseline-${{ github.ref }}-${{ inputs.grid }}
-
 jobs:
   grid:
-    name: Measure
+    name: Measure ${{ matrix.grid }}
+    strategy:
+      fail-fast: false
+      matrix:
+        grid: >-
+          ${{ fromJSON(inputs.grid == 'all' &&
+          '["quick", "published", "models", "options", "grad", "step", "norm", "normgrad"]' ||
+          format('["{0}"]', inputs.grid)) }}
     uses: ./.github/workflows/gpu-grid.yml # zizmor: ignore[self-repository] actionlint 1.7.12 rejects $/
     with:
-      grid: ${{ inputs.grid }}
-      blocking: false # a slower run may be proposed; `accept` refuses a wrong, incomplete or noisy one
+      grid: ${{ matrix.grid }}
+      blocking: false # a slower run may be proposed
+      proposal: true
     permissions:
       contents: read
 
@@ -48,14 +57,21 @@ jobs:
       - run: python -m pip install --quiet --constraint suites/stacks/disclosed-cpu.txt nox
       - uses: actions/download-artifact@3e5f45b2cfb9172054b4087a40e8e0b5a5461e7c # v8.0.1
         with:
-          name: report-disclosed-${{ inputs.grid }}
-          path: results
-      - name: Accept the run
+          pattern: report-disclosed-*
+          path: results/grids
+      - name: Accept the runs
         env:
           REASON: ${{ inputs.reason }}
           FEWER: ${{ inputs.allow-fewer && 'yes' || '' }}
+          SLOWER: ${{ inputs.allow-slower && 'yes' || '' }}
         run: |
-          nox -s accept -- --stack files results/run.json "--reason=$REASON" ${FEWER:+--allow-fewer}
+          shopt -s globstar
+          for run in results/grids/**/run.json; do
+            nox -s accept -- --stack files "$run" "--reason=$REASON" ${FEWER:+--allow-fewer} ${SLOWER:+--allow-slower}
+            # A pull request's body holds 65,536 characters, so it gets each verdict, and the jobs the reports.
+            head -n 5 "${run%run.json}summary.md" >> results/summary.md
+            echo >> results/summary.md
+          done
           git add baselines
           git diff --cached > results/baseline.patch
       - uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7.0.1
@@ -86,7 +102,7 @@ jobs:
       - name: Push a branch and propose it
         env:
           GH_TOKEN: ${{ github.token }}
-          TITLE: Move the baseline of the ${{ inputs.grid }} grid
+          TITLE: "Move the baseline: ${{ inputs.grid }}"
           REASON: ${{ inputs.reason }}
           BRANCH: baseline/${{ inputs.grid }}-${{ github.run_id }}-${{ github.run_attempt }}
         run: |

@@ -7,9 +7,10 @@ on:
 
 permissions: {}
 
+# A group holds one waiting run and cancels the one before it, so each commit on main has a group of its own.
 concurrency:
-  group: ${{ github.workflow }}-${{ github.ref }}
-  cancel-in-progress: ${{ github.event_name == 'pull_request' }}
+  group: ci-${{ github.event.pull_request.number || github.sha }}
+  cancel-in-progress: true
 
 env:
   # Optional: an index with CPU builds of torch saves Linux about 3 GB of downloads. See docs/stacks.md.

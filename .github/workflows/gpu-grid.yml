@@ -11,10 +11,14 @@ on:
       stack:
         type: string
         default: disclosed
-      baseline-stack:
-        description: The stack whose stored baseline judges the run.
+      check:
+        description: The equivalence suite. "main" is the main job's, "whole" draws from a new seed, "none" is left out.
         type: string
-        default: disclosed
+        default: main
+      proposal:
+        description: Whether a shard that could not become a baseline fails, so that a re-run measures it again.
+        type: boolean
+        default: false
       blocking:
         description: Whether a run that does not pass, or has no baseline, fails the workflow.
         type: boolean
@@ -29,7 +33,6 @@ permissions: {}
 env:
   GRID: ${{ inputs.grid }}
   STACK: ${{ inputs.stack }}
-  BASELINE_STACK: ${{ inputs.baseline-stack }}
 
 jobs:
   measure:
@@ -41,7 +44,8 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        shard: ${{ fromJSON(vars.GPU_SHARDS || '[1]') }}
+        # normgrad has too few cases to split.
+        shard: ${{ fromJSON(inputs.grid != 'normgrad' && vars.GPU_SHARDS || '[1]') }}
     runs-on: [self-hosted, linux, "${{ vars.GPU_RUNNER }}"]
     timeout-minutes: 120
     permissions:
@@ -61,10 +65,17 @@ jobs:
         env:
           SHARD: ${{ matrix.shard }}/${{ strategy.job-total }}
           CONFIRM: ${{ inputs.confirm && 'yes' || '' }}
+          WHOLE: ${{ inputs.check == 'whole' && 'yes' || '' }}
+          UNCHECKED: ${{ inputs.check == 'none' && 'yes' || '' }}
         # The stacks live outside the checkout, which every job wipes.
         run: >-
           nox -s run --envdir "$RUNNER_TOOL_CACHE/mambatile" -- --stack "$STACK" --require-gpu --wait-for-gpu
-          --grid "$GRID" --shard "$SHARD" --baseline-stack "$BASELINE_STACK" ${CONFIRM:+--confirm}
+          --grid "$GRID" --shard "$SHARD" ${CONFIRM:+--confirm} ${UNCHECKED:+--no-check}
+          ${WHOLE:+--examples 100 --seed "$GITHUB_RUN_NUMBER"}
+      - name: See that it could become a baseline
+        if: inputs.proposal
+        run: >-
+          nox -s accept --envdir "$RUNNER_TOOL_CACHE/mambatile" -- --stack files results/run.json --dry-run
       - if: ${{ !cancelled() }}
         uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7.0.1
         with:
@@ -101,7 +112,7 @@ jobs:
           REQUIRED: ${{ inputs.blocking && 'yes' || '' }}
         run: >-
           nox -s merge -- --stack files results/shards --out results/merged --summary results/merged/summary.md
-          --baseline-stack "$BASELINE_STACK" ${REQUIRED:+--require-baseline}
+          ${REQUIRED:+--require-baseline}
       - name: Warn
         if: ${{ !inputs.blocking && steps.merge.outcome == 'failure' }}
         run: echo "::warning::The run did not pass, which blocks nothing here. The job summary says why."

@@ -46,4 +46,13 @@ jobs:
         run: |
           [ -s summary.md ] || echo "### Cannot judge: the job ended without a report." > summary.md
           echo "[Logs and the full report]($GITHUB_SERVER_URL/$GH_REPO/actions/runs/$GITHUB_RUN_ID)" >> summary.md
-          gh pr comment "$NUMBER" --body-file summary.md --edit-last --create-if-none
+          # Every workflow comments as the same user, so ours is found by its first line.
+          marker='<!-- mambatile: quick grid -->'
+          printf '%s\n' "$marker" | cat - summary.md > body.md
+          ours=$(gh api --paginate "repos/$GH_REPO/issues/$NUMBER/comments" \
+            --jq ".[] | select(.user.login == \"github-actions[bot]\" and (.body | startswith(\"$marker\"))) | .id")
+          if [ -n "$ours" ]; then
+            gh api --silent --method PATCH "repos/$GH_REPO/issues/comments/${ours##*$'\n'}" --field body=@body.md
+          else
+            gh api --silent "repos/$GH_REPO/issues/$NUMBER/comments" --field body=@body.md
+          fi

@@ -7,9 +7,6 @@ on:
 
 permissions: {}
 
-concurrency:
-  group: nightly
-
 jobs:
   grids:
     name: ${{ matrix.grid }} on ${{ matrix.stack }}
@@ -18,12 +15,13 @@ jobs:
       fail-fast: false
       matrix:
         stack: [disclosed, latest]
-        grid: [published, models, grad]
+        grid: [quick, published, models, options, grad, step, norm, normgrad]
     uses: ./.github/workflows/gpu-grid.yml # zizmor: ignore[self-repository] actionlint 1.7.12 rejects $/
     with:
       grid: ${{ matrix.grid }}
       stack: ${{ matrix.stack }}
-      # `latest` is held against the baseline of `disclosed`, as an early warning.
+      check: ${{ matrix.grid == 'quick' && 'whole' || 'none' }}
+      # `latest` is held against the nearest stack's baseline, as an early warning.
       blocking: ${{ matrix.stack == 'disclosed' }}
       confirm: ${{ matrix.stack == 'disclosed' }}
     permissions:

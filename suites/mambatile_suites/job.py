@@ -1,9 +1,10 @@
 """The job of `run` and `bench`: plan, check, compile and time, with a truthful run file at every moment."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from mambatile.runtime.workers import Worker
 from mambatile_suites.benchmarks.request import BenchRequest
 from mambatile_suites.benchmarks.timer import Timer
 from mambatile_suites.gate.baselines import Baseline
@@ -19,7 +20,7 @@ from mambatile_suites.status import Status
 if TYPE_CHECKING:
     import torch
 
-Check = Callable[["torch.device"], tuple[list[Step], list[Checked]]]
+Check = Callable[["torch.device", Sequence[Callable[[Worker], object]]], tuple[list[Step], list[Checked]]]
 UNFINISHED = Step(CHECK, Status.CANNOT_JUDGE, "it was interrupted. To go on: mambatile run --resume")
 
 
@@ -49,7 +50,7 @@ def measure(
         device = usable_device(require_gpu)
         from mambatile_suites.benchmarks import process
         from mambatile_suites.benchmarks.plan import plan
-        from mambatile_suites.benchmarks.precompile import precompile
+        from mambatile_suites.benchmarks.precompile import compile_tasks, precompile
 
         stack = current_stack()
         print_stack(stack, verbose)
@@ -67,7 +68,7 @@ def measure(
             print("This code has failed its check, which is not run again: a race may not recur.", flush=True)
         elif check:
             rewrite_header(job.out, replace(read_run(job.out).header, checked=[], steps=[UNFINISHED]))
-            steps, checked = check(device)
+            steps, checked = check(device, compile_tasks(process.unfinished(job, earlier), device))
             header = replace(header, checked=checked, steps=steps)
             rewrite_header(job.out, replace(read_run(job.out).header, checked=checked, steps=steps))
         job = replace(job, header=header)

@@ -13,6 +13,11 @@ def sound(**inputs):
         return mambatile.mamba_chunk_scan_combined(**inputs)
 
 
+def detached(**inputs):
+    with torch.no_grad():
+        return sound(**inputs)
+
+
 def _spoiled(spoil, inputs):
     out, final = sound(**inputs | {"return_final_states": True})
     out, final = spoil(out.clone(), final.clone())

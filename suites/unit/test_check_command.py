@@ -37,7 +37,7 @@ def without_peers(monkeypatch):
 def test_the_kernels_are_interpreted_and_held_to_triton_unless_triton_is_wrong():
     overflowing = "b1-l140-h1-p16-n16-fp16-none-big-s1"
     cases = [SMALL, overflowing, "grad-b1-l40-h1-p16-n16-fp32-slow-D-z-init"]
-    status, output = mambatile("check", "--impl", "mambatile", *(f"--case={each}" for each in cases))
+    status, output = mambatile("check", "--verbose", "--impl", "mambatile", *(f"--case={each}" for each in cases))
     assert status == 0, output
     assert "mambatile (cuTile, interpreted): right" in output
     assert "2 cases agree with the reference, 1 of them with Triton too" in output
@@ -84,7 +84,7 @@ def test_a_failure_that_needs_earlier_calls_is_replayed_with_them(fixed):
 
 def test_gradients_are_checked_by_default_and_a_function_without_any_is_told_so(fixed):
     fixed("b1-l1-h1-p1-n1-fp32-slow-init")
-    impls = ["zoo:ignores_the_final_states_gradient", "zoo:running_sum_in_order"]
+    impls = ["zoo:ignores_the_final_states_gradient", "faulty:detached"]
     step, results = suite.check(suite.Request(impls, [], 0, 0, workers=1), CPU)
     assert [(each.impl, each.how, each.verdict) for each in results] == [
         (impls[0], "user's function", "right"),
@@ -150,6 +150,14 @@ def test_a_hang_fails_its_case_and_the_next_runs():
     assert faults == [None, "It gave no answer within 1 s. If it is only slow, raise --timeout.", None]
 
 
+def test_a_hang_is_no_verdict_unless_another_case_is_wrong():
+    tally = Tally(Subject("any"), "", findings=[Finding(Case.parse(SMALL), HANG)])
+    step, [result] = conclude([tally], [])
+    assert (step.status, result.verdict) == (Status.CANNOT_JUDGE, "not judged")
+    tally.findings.append(Finding(Case.parse(f"{SMALL}-z"), "The output is wrong"))
+    assert conclude([tally], [])[0].status == Status.FAILED
+
+
 def test_after_three_hangs_only_the_cases_like_them_are_left_out():
     entrant = suite.Entrant(Tally(Subject("any"), ""), None, [], 60)
     like, unlike = Case.parse("b1-l8-h1-n4-bf16-z-bias"), Case.parse(SMALL)
@@ -180,7 +188,7 @@ def test_a_triton_that_never_runs_is_no_pass():
     )
     step, _ = conclude([tally], [])
     assert step.status == Status.CANNOT_JUDGE
-    assert step.notes == [f"Triton raised on 1 of the cases, such as {SMALL}: TypeError: no"]
+    assert step.remarks == [f"Triton raised on 1 of the cases, such as {SMALL}: TypeError: no"]
     tally.seen[Case.parse(f"{SMALL}-z")] = Examination(compared_with_triton=True)
     assert conclude([tally], [])[0].status == Status.PASSED
 

@@ -43,7 +43,9 @@ def test_the_fixed_cases_reach_everything_but_what_only_the_large_ones_can():
 
 
 def test_a_run_on_a_gpu_has_the_large_cases_and_every_property():
-    visits = Planner(OPERATOR, Implementation("any", "", None), torch.device("cuda"), True).default([], [], timed=False)
+    visits = Planner(OPERATOR, Implementation("any", "", None), torch.device("cuda"), True).default(
+        [], [], exhaustive=True
+    )
     assert [visit.case for visit in visits] == LARGE + FIXED
     assert {"packed", "batch over 1"} <= reached([visit.case for visit in visits if visit.depth == Depth.FULL])
     assert not any(visit.with_triton for visit in visits if visit.memory)

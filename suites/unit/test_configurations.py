@@ -11,6 +11,7 @@ from mambatile.runtime.tuning import records
 from mambatile_suites.benchmarks.configurations import OWN_AUTOTUNER, POLICY, RECORD, Sources
 from mambatile_suites.cases.case import Case
 from mambatile_suites.cases.inputs import shape_of
+from mambatile_suites.gate.model import Component, Stack
 from mambatile_suites.implementations import UnavailableError
 
 GPU, CASE = Gpu("Toy", 90, 4), Case.parse("b1-l1024-h4-n64-bf16")
@@ -27,13 +28,18 @@ def store(folder, space, ms, length=1024):
     records.write(folder, records.key_of(space, shape_of(CASE), GPU), record)
 
 
-def baseline(replayed, source):
+def with_triton(version):
+    return Stack(version, [Component("Triton", None, version, None)], {})
+
+
+def baseline(replayed, source, impl="it", triton="3.7.1"):
     details = SimpleNamespace(configuration=replayed, configuration_source=source)
-    return SimpleNamespace(measurements=[SimpleNamespace(impl="it", case=CASE.name, details=details)])
+    measurements = [SimpleNamespace(impl=impl, case=CASE.name, details=details)]
+    return SimpleNamespace(measurements=measurements, header=SimpleNamespace(stack=with_triton(triton)))
 
 
 def chosen(space, base=None, stored=(), tuned=False, impl="it"):
-    entry = Sources(GPU, base, list(stored), tuned).entry(impl, space, CASE)
+    entry = Sources(GPU, with_triton("3.7.1"), base, list(stored), tuned).entry(impl, space, CASE)
     return entry.configuration and entry.configuration["first"]["ms"], entry.source
 
 
@@ -60,6 +66,21 @@ def test_a_peer_replays_the_baseline_then_stored_records_then_the_users(tmp_path
     assert chosen(PEER, stored=[tmp_path]) == (2, "nearest tuning record (length 16384)")
     assert chosen(PEER, baseline(configuration(3), RECORD), [tmp_path]) == (3, RECORD)
     assert chosen(PEER, baseline(configuration(3), RECORD), [tmp_path], tuned=True) == (1, RECORD)
+
+
+def test_a_peers_record_of_another_compiler_is_its_nearest_and_ours_is_not_used(tmp_path):
+    store(tmp_path, replace(PEER, build="0"), 2)
+    store(tmp_path, replace(PEER, build="0"), 3, length=16384)
+    assert chosen(PEER, stored=[tmp_path]) == (2, "nearest tuning record (toy 0)")
+    store(tmp_path, PEER, 1)
+    assert chosen(PEER, stored=[tmp_path]) == (1, RECORD)
+    store(records.cache_folder(), replace(OURS, build="0"), 1)
+    assert chosen(OURS, tuned=True) == (9, POLICY)
+
+
+def test_so_is_what_a_baseline_ran_with_another_compiler():
+    older = baseline(configuration(3), RECORD, "mamba_ssm", triton="3.6.0")
+    assert chosen(PEER, older, impl="mamba_ssm") == (3, "nearest tuning record (Triton 3.6.0)")
 
 
 def test_no_peer_is_timed_untuned():

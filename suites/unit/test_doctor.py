@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -99,6 +100,16 @@ def diagnose(monkeypatch):
 
     yield run
     toolchain.obstacle.cache_clear()
+
+
+@pytest.mark.parametrize(("version", "falls_back"), [("1.5.0", True), ("1.6.0", False)])
+def test_cutile_1_5_serves_only_gpus_like_the_first(diagnose, monkeypatch, version, falls_back):
+    monkeypatch.setattr(toolchain, "metadata", SimpleNamespace(version=lambda name: version))
+    toolchain.mixed_gpus_problem.cache_clear()
+    found = diagnose(H100, Card("NVIDIA A100", 80), H100)
+    toolchain.mixed_gpus_problem.cache_clear()
+    assert [each.backend == "torch" for each in found.devices] == [False, falls_back, False]
+    assert ("compiles every kernel for cuda:0, which is sm_90" in as_text(found)) == falls_back
 
 
 def test_each_gpu_gets_its_own_backend_and_reason(diagnose):

@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+import threading
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,8 +11,13 @@ import pytest
 from synthetic_runs import STACK, document, measurement, run, save, typical
 from typer.testing import CliRunner
 
+from mambatile_suites.cli import accept
 from mambatile_suites.cli.app import application
+from mambatile_suites.gate.comparison import Comparison
+from mambatile_suites.gate.model import Shard
 from mambatile_suites.gate.runfile import read_run
+from mambatile_suites.report import report_paths
+from mambatile_suites.status import CannotJudgeError
 
 OWN_STACK = replace(STACK, name="made-up")  # which no shipped baseline has
 STORED = Path("baselines/nvidia-h100-80gb-hbm3/made-up/quick.json")
@@ -40,7 +46,10 @@ def test_compare_judges_the_samples_and_not_the_stored_median():
     Path("new.json").write_text(json.dumps(edited))
     result = mambatile("compare", base, "new.json")
     assert result.exit_code == 1
-    assert result.output.splitlines()[-1] == "Failed: mambatile is 5.0% slower on short."
+    headline, cause, *_, replay = result.output.rpartition("\n\n")[2].splitlines()
+    assert headline == "Failed: mambatile is 5.0% slower on short."
+    assert "30.0 µs -> 31." in cause
+    assert replay.endswith("--baseline base.json --impl mambatile --case short")
 
 
 @pytest.mark.parametrize(
@@ -69,7 +78,7 @@ def test_an_accepted_run_keeps_its_reason_and_gates_the_next():
     measure(typical(1.1, seed=1))
     assert mambatile("report").exit_code == 1
     assert Path("results/report.md").read_text(encoding="utf-8").startswith("### Failed")
-    result = mambatile("accept", "--reason", "slower, and worth it")
+    result = mambatile("accept", "--reason", "slower, and worth it", "--allow-slower")
     assert result.exit_code == 0
     assert "slower on long" in result.output
     assert mambatile("report").exit_code == 0
@@ -107,7 +116,7 @@ def test_accept_needs_a_reason(reason):
 def test_a_baseline_shrinks_only_on_request():
     mambatile("accept", measure(typical()), "--reason", "whole")
     before = STORED.read_bytes()
-    result = mambatile("accept", measure(run(measurement())), "--reason", "part")
+    result = mambatile("accept", measure(run(measurement(seconds=30e-6))), "--reason", "part")
     assert (result.exit_code, STORED.read_bytes()) == (2, before)
     assert "lacks 3 measurements" in result.output
     assert mambatile("accept", "--reason", "part", "--allow-fewer").exit_code == 0
@@ -124,7 +133,103 @@ def test_reporting_needs_neither_torch_nor_a_unicode_terminal():
     path = measure(run(measurement(case="长")))
     program = "import sys; sys.modules['torch'] = None; from mambatile_suites.cli.app import main; main()"
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "PYTHONIOENCODING": "ascii"}
-    done = subprocess.run([sys.executable, "-c", program, "report", path], env=environment, capture_output=True)
+    done = subprocess.run([sys.executable, "-c", program, "report", "-v", path], env=environment, capture_output=True)
     assert done.returncode == 0, done.stderr
     assert b" us" in done.stdout
     assert "长" in Path("results/report.html").read_text(encoding="utf-8")
+
+
+def accepts(made, *flags):
+    return mambatile("accept", measure(made), "--reason", "why", *flags).exit_code
+
+
+def test_a_slower_run_is_stored_only_on_request():
+    assert accepts(typical()) == 0
+    before = STORED.read_bytes()
+    result = mambatile("accept", measure(typical(3.0)), "--reason", "why")
+    assert (result.exit_code, STORED.read_bytes()) == (1, before)
+    assert "200.0% slower on long" in result.output
+    assert "--allow-slower" in result.output
+
+
+def test_small_losses_are_counted_from_the_best_accepted_time():
+    assert [accepts(typical(factor)) for factor in (1.1, 1.0, 1.02, 1.02**2)] == [0, 0, 0, 1]
+    assert accepts(typical(1.02**2), "--allow-slower") == 0
+    assert [accepts(typical(1.02**power)) for power in (3, 4)] == [0, 1]
+
+
+@pytest.mark.parametrize(("name", "first", "step"), [("peak_bytes", 2**30, 1.04), ("error", 1e-3, 1.2)])
+def test_so_are_memory_and_error(name, first, step):
+    amounts = [type(first)(first * step**power) for power in range(3)]
+    assert [accepts(run(measurement(**{name: amount}))) for amount in amounts] == [0, 0, 1]
+
+
+def test_a_new_stack_does_not_start_the_count_anew():
+    save(STORED.parents[1] / "older/quick.json", typical())
+    assert [accepts(typical(8.0)), accepts(typical())] == [1, 0]
+
+
+def test_an_impossible_time_is_not_accepted():
+    assert accepts(run(measurement(seconds=2e-6))) == 2
+
+
+@pytest.mark.parametrize(("details", "status"), [({}, 0), ({"other_processes": 1}, 3)])
+def test_a_dry_run_judges_a_shard_and_writes_nothing(details, status):
+    path = measure(run(measurement(**details), shard=Shard(1, 2, ["short", "long"], False)))
+    assert mambatile("accept", path, "--dry-run").exit_code == status
+    assert not Path("baselines").exists()
+
+
+def test_two_accepts_at_once_take_turns(monkeypatch):
+    """The smaller run must see what the larger has stored, although it came while that one was being judged."""
+    whole = measure(typical()).replace("whole.json")
+    part = measure(run(measurement(seconds=30e-6)))
+    write, outcomes = accept.write_document, []
+
+    def second():
+        with pytest.raises(CannotJudgeError, match="lacks 3 measurements"):
+            accept.command(part, "part")
+        outcomes.append("refused")
+
+    rival = threading.Thread(target=second)
+
+    def write_late(*arguments):
+        monkeypatch.setattr(accept, "write_document", write)
+        rival.start()
+        rival.join(1)
+        write(*arguments)
+
+    monkeypatch.setattr(accept, "write_document", write_late)
+    assert accept.command(whole, "whole") == 0
+    rival.join(30)
+    assert (outcomes, len(read_run(STORED).measurements)) == (["refused"], 4)
+
+
+def test_report_repeats_the_verdict_that_the_run_was_given():
+    path = measure(typical(2.0))
+    Comparison(typical(), 0.5, ["--baseline", "perf/quick.json"]).store(path)
+    result = mambatile("report")
+    assert result.exit_code == 1
+    assert "--baseline perf/quick.json --threshold 50% --impl mambatile --case long" in result.output
+    assert mambatile("report", "--threshold", "150%").exit_code == 0
+    assert mambatile("report", "--base", path).exit_code == 0
+    assert mambatile("accept", "--reason", "first").exit_code == 0
+    assert "perf/" not in STORED.read_text()
+
+
+def test_a_report_that_fails_leaves_no_earlier_one_in_its_place():
+    assert mambatile("report", measure(typical())).exit_code == 0
+    assert mambatile("report", "absent.json").exit_code == 2
+    assert not [path for path in report_paths(Path("results")) if path.exists()]
+
+
+@pytest.mark.parametrize(("slowdown", "status"), [(1.0, 0), (2.0, 1)])
+def test_a_closed_pipe_changes_no_verdict(slowdown, status):
+    files = save(Path("a"), typical()), save(Path("b"), typical(slowdown))
+    reader, writer = os.pipe()
+    os.close(reader)
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, "-m", "mambatile_suites", "compare", *files]
+    done = subprocess.run(command, env=environment, stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (status, b"")

@@ -4,9 +4,10 @@ import pytest
 import torch
 from synthetic_runs import STACK, measurement, run, save
 
-from mambatile_suites.benchmarks.plan import Request, plan
+from mambatile_suites.benchmarks.plan import plan
+from mambatile_suites.benchmarks.request import BenchRequest
 from mambatile_suites.cases.grids import GRIDS, load, select
-from mambatile_suites.gate.baselines import baseline_path
+from mambatile_suites.gate.baselines import Lookup, baseline_path
 from mambatile_suites.status import CannotJudgeError
 
 SHAPE = "[[shapes]]\nlength = 64\nheads = 4\ndstate = 16\n"
@@ -107,9 +108,11 @@ def test_a_grids_name_is_its_files_or_its_own_and_safe_in_any_folder(tmp_path):
 
 
 def test_a_file_named_like_a_built_in_grid_has_a_baseline_of_its_own(tmp_path):
-    request = Request([], written(tmp_path, SHAPE, "smoke.toml"), [], tmp_path, None, False, tmp_path / "run.json")
+    request = BenchRequest(
+        [], written(tmp_path, SHAPE, "smoke.toml"), [], Lookup(tmp_path), False, tmp_path / "run.json"
+    )
     save(baseline_path(tmp_path, "CPU", STACK.name, "smoke"), run(measurement()))
     job, base = plan(request, torch.device("cpu"), STACK)
     assert (job.header.grid, job.header.planned, base) == ("user-smoke", [("mambatile", "b1-l64-h4-n16-bf16")], None)
     save(baseline_path(tmp_path, "CPU", STACK.name, "user-smoke"), run(measurement(case="own")))
-    assert plan(request, torch.device("cpu"), STACK)[1].measurements[0].case == "own"
+    assert plan(request, torch.device("cpu"), STACK)[1].run.measurements[0].case == "own"

@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 
 import pytest
 from markdown_it import MarkdownIt  # comes with rich
-from synthetic_runs import H100, measurement, run, save, typical
+from synthetic_runs import H100, STACK, measurement, run, save, typical
 
 from mambatile_suites.gate.model import Acceptance, Checked, Failure, Skip, Step
 from mambatile_suites.gate.verdict import judge
@@ -48,17 +48,17 @@ def test_a_wrong_result_or_another_timer_has_no_speed_up(change):
 def test_the_terminal_fits_80_columns_and_marks_a_borrowed_configuration(capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "80")
     new = three_ways(CASE, 1.25)
-    print_verdict(new, judge(new, three_ways(CASE)))
+    print_verdict(new, judge(new, three_ways(CASE)), verbose=True)
     text = capsys.readouterr().out
-    assert max(map(len, text.splitlines())) <= 80
+    assert max(map(len, text.splitlines()[:-1])) <= 80  # the last is a command, which stays whole
     assert re.search(rf"{CASE} +125.\d µs +1.60x +\*1.20x", text)
     assert "nearest configuration" in text
 
 
 def test_the_terminal_never_cuts_a_name(capsys):
     new = three_ways(CASE * 3, 1.25)
-    print_verdict(new, judge(new, three_ways(CASE * 3)))
-    assert capsys.readouterr().out.count(CASE * 3) == 4  # both tables, the finding and the headline
+    print_verdict(new, judge(new, three_ways(CASE * 3)), verbose=True)
+    assert capsys.readouterr().out.count(CASE * 3) == 4  # both tables, the headline and the command
 
 
 def test_the_page_has_its_sections_in_order_and_needs_nothing_else(tmp_path):
@@ -73,11 +73,44 @@ def test_the_page_has_its_sections_in_order_and_needs_nothing_else(tmp_path):
 
 
 def test_a_chart_puts_a_greater_speed_up_higher():
-    (chart,) = charts.curves(typical(), {"mambatile": 0, "mamba_ssm": 1}).charts
+    (chart,) = charts.curves(typical(), {"mambatile": 0, "mamba_ssm": 1}, []).charts
     (short_x, short_y), (long_x, long_y) = chart.series[0].points
     assert [text for _, text in chart.x_ticks] == ["1k", "16k"]
     assert short_x < long_x
     assert (chart.level - short_y) / (chart.level - long_y) == pytest.approx((2 - 1) / (1.5 - 1), rel=0.03)
+
+
+@pytest.mark.parametrize("peers", [["mamba_ssm"], []])
+def test_a_slower_case_is_charted_beside_its_baseline_even_alone_in_its_family(peers):
+    new, base = (run(measurement(seconds=time), *map(measurement, peers)) for time in (200e-6, 100e-6))
+    (chart,) = charts.curves(new, {"mambatile": 0, "mamba_ssm": 1}, judge(new, base).rows).charts
+    heights = {series.name: chart.down(0) - series.points[0][1] for series in chart.series}
+    assert heights["mambatile in the baseline"] / heights["mambatile"] == pytest.approx(2, rel=0.02)
+
+
+def test_the_reports_explain_themselves_and_leave_out_what_did_not_change(tmp_path):
+    page, markdown, junit = reports(tmp_path, typical(1.1, seed=1), typical())
+    for text in (page, markdown):
+        assert "b is the batch" in text
+        assert "+ is slower than the baseline" in text
+        assert "no equivalence results" in text
+        assert not re.search('(&#34;|")tile', text)
+    assert all("--impl mambatile --case long" in text for text in (page, markdown, junit))
+
+
+@pytest.mark.parametrize("slowdown", [1.0, 2.0])
+def test_a_verdict_on_a_large_grid_and_another_stack_is_short(capsys, monkeypatch, slowdown):
+    monkeypatch.setenv("COLUMNS", "80")
+
+    def made(factor, version):
+        stack = replace(STACK, name=version, packages={f"package{n}": version for n in range(100)})
+        each = (m for n in range(100) for m in three_ways(f"{CASE}{n}", factor).measurements)
+        return run(*each, stack=stack)
+
+    print_verdict(made(slowdown, "2"), judge(made(slowdown, "2"), made(1.0, "1")), verbose=False)
+    lines = capsys.readouterr().out.splitlines()
+    assert len(lines) <= (20 if slowdown == 1 else 40)
+    assert lines[-1].startswith("  Replay: mambatile run") == (slowdown > 1)
 
 
 def test_a_run_without_benchmarks_is_reported_as_such(tmp_path):
@@ -108,7 +141,7 @@ def test_names_and_reasons_stay_text(tmp_path, capsys):
     assert "<h1>" not in rendered
     assert "@f" not in re.sub("<pre>.*?</pre>", "", rendered, flags=re.DOTALL)
     assert ElementTree.fromstring(junit).findall(".//failure")
-    print_verdict(made(2), judge(made(2), made(1)))
+    print_verdict(made(2), judge(made(2), made(1)), verbose=True)
     printed = capsys.readouterr().out
     assert "[red]a[/red]" in printed
     assert "\x1b" not in printed

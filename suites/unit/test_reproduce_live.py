@@ -67,6 +67,7 @@ def setup(tmp_path, monkeypatch):
     tiny = {"published": ("l4", "l5"), "ablation": ("l6",), "chunks": ("l7", "l7-c256")}
     for grid, words in tiny.items():
         monkeypatch.setitem(GRIDS, grid, [f"b1-{word}-h1-p4-n4-fp32" for word in words])
+    (tmp_path / "none").mkdir(exist_ok=True)
     return live.Setup(CPU, STACK, tmp_path, tmp_path / "none", tuned=False)
 
 

@@ -88,13 +88,6 @@ def test_a_file_past_the_size_limit_is_refused(tmp_path, monkeypatch):
         read_run(save(tmp_path / "run.json", FULL))
 
 
-def test_an_explicit_folder_is_the_only_one_searched(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    stored = save(Path("baselines/nvidia-h100-80gb-hbm3/mine/quick.json"), FULL)
-    assert baselines.find_baseline(None, "NVIDIA H100 80GB HBM3", "mine", "quick") == stored
-    assert baselines.find_baseline(Path("other"), "NVIDIA H100 80GB HBM3", "mine", "quick") is None
-
-
 def test_the_shipped_baselines_come_after_the_local_ones(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert baselines.search_path(None) == [Path("baselines"), Path(__file__).resolve().parents[2] / "baselines"]

@@ -7,10 +7,11 @@ import torch
 from synthetic_runs import H100, STACK, calibration, document, measurement, run, save
 from typer.testing import CliRunner
 
-from mambatile_suites.benchmarks.plan import Request, plan
+from mambatile_suites.benchmarks.plan import plan
+from mambatile_suites.benchmarks.request import BenchRequest
 from mambatile_suites.cases.grids import select
 from mambatile_suites.cli.app import application
-from mambatile_suites.gate.baselines import baseline_path
+from mambatile_suites.gate.baselines import Lookup, baseline_path
 from mambatile_suites.gate.model import Checked, Commit, Device, Failure, Shard, Skip, Step
 from mambatile_suites.gate.runfile import read_run
 from mambatile_suites.gate.shards import split
@@ -68,10 +69,10 @@ def test_a_shard_that_cannot_exist_is_refused(text):
 def test_a_shard_is_planned_against_its_own_part_of_the_named_stacks_baseline():
     short, long = (case.name for case in select("smoke"))
     save(baseline_path(Path("baselines"), "CPU", "other", "smoke"), made([short, long], device=Device("cpu", "CPU")))
-    request = Request([], "smoke", [], None, None, False, MERGED, "2/2", "other")
+    request = BenchRequest([], "smoke", [], Lookup(stack="other"), False, MERGED, "2/2")
     job, base = plan(request, torch.device("cpu"), OWN_STACK)
     assert job.header.shard == Shard(2, 2, [short, long], narrowed=False)
-    assert [each.case.name for each in job.entries] == [each.case for each in base.measurements] == [long]
+    assert [each.case.name for each in job.entries] == [each.case for each in base.run.measurements] == [long]
 
 
 def test_merged_shards_are_one_run_in_the_grids_order_that_can_be_accepted():
@@ -171,11 +172,21 @@ def test_an_interrupted_shard_leaves_the_whole_incomplete():
 
 
 def test_a_baseline_that_is_required_can_be_another_stacks():
-    save(STORED.parents[1] / "older/quick.json", made(CASES))
     assert mambatile("merge", shard(1), shard(2), "--require-baseline")[0] == 2
     demanding = shard(2, steps=[Step("baseline", 2, "there is none")])
     assert mambatile("merge", shard(1), demanding)[0] == 2
-    assert mambatile("merge", shard(1), demanding, "--baseline-stack", "older")[0] == 0
+    save(STORED.parents[1] / "older/quick.json", made(CASES))
+    assert mambatile("merge", shard(1), demanding)[0] == 0
+    assert mambatile("merge", shard(1), demanding, "--baseline-stack", "olde")[0] == 2
+
+
+def test_a_merge_that_fails_leaves_no_earlier_pass_and_loses_nothing():
+    assert mambatile("merge", shard(1), shard(2))[0] == 0
+    before = MERGED.read_bytes()
+    assert mambatile("merge", shard(1))[0] == 2
+    assert not [path for path in MERGED.parent.iterdir() if path.suffix in (".json", ".html", ".md", ".xml")]
+    assert MERGED.with_name("run.json.previous").read_bytes() == before
+    assert mambatile("accept", "--reason", "stale")[0] == 2
 
 
 def test_a_file_from_before_shards_opens_as_a_whole_run():

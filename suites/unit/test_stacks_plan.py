@@ -55,10 +55,11 @@ def test_another_torch_replaces_the_locked_one_and_its_libraries_and_comes_befor
     assert lines.index("torch==2.12.0") < lines.index("triton==3.5.0")
 
 
-def test_overriding_tileiras_moves_its_three_packages():
-    lines = asked(plan("--with", "tileiras==13.5.79"))
-    moved = {line.removesuffix("==13.5.79") for line in lines[-6:] if line.endswith("==13.5.79")}
-    assert moved == {"nvidia-cuda-tileiras", "nvidia-cuda-nvcc", "nvidia-nvvm"}
+def test_overriding_tileiras_moves_ptxas_and_libnvvm_to_its_minor_release():
+    moved = {"nvidia-cuda-tileiras==13.3.36", "nvidia-cuda-nvcc==13.3.*", "nvidia-nvvm==13.3.*"}
+    made = plan("--with", "tileiras==13.3.36")
+    assert moved <= set(asked(made)[-6:])
+    assert not made.floating
 
 
 @linux

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -54,8 +55,9 @@ def test_process_noise_passes_and_five_percent_is_caught(seconds, each, factor, 
     ],
 )
 def test_half_a_microsecond_of_a_replay_counts_unless_the_kernels_kept_their_time(microseconds, kernels, outcome):
-    base = run(measurement(seconds=4.83e-6, kernel_seconds={"rms_norm": 2.02e-6}))
-    verdict = judge(run(measurement(seconds=microseconds * 1e-6, seed=5, kernel_seconds=kernels)), base)
+    small = partial(measurement, floor_bytes=30_000)
+    base = run(small(seconds=4.83e-6, kernel_seconds={"rms_norm": 2.02e-6}))
+    verdict = judge(run(small(seconds=microseconds * 1e-6, seed=5, kernel_seconds=kernels)), base)
     assert [row.outcome for row in verdict.rows] == [outcome]
     assert ("the kernels kept their time" in said(verdict)) == (outcome == "same")
 
@@ -104,7 +106,10 @@ def test_the_threshold_can_be_widened():
         (1.0, {"sm_clock_mhz": [1755, 1830] * 4, "power_capped": True}, PASSED),
         (1.0, {"sm_clock_mhz": [1980, 1485, 1725, 1590, 1800, 1500, 1695, 1620], "power_capped": True}, PASSED),
         (1.0, {"sm_clock_mhz": [1980, 1485, 1725, 1590, 1800, 1500, 1695, 1620]}, NOISY),
-        (1.05, {"sm_clock_mhz": [1755] * 8, "power_capped": True}, FAILED),
+        (1.05, {"sm_clock_mhz": [1755] * 8, "power_capped": True}, NOISY),
+        (1.25, {"sm_clock_mhz": [1755] * 8, "power_capped": True}, FAILED),
+        (1.0, {"throttled": ["thermal slowdown"]}, NOISY),
+        (2.0, {"throttled": ["power brake"]}, NOISY),
     ],
 )
 def test_a_disturbed_gpu_never_passes_and_a_steady_cap_is_no_disturbance(slowdown, details, status):
@@ -123,7 +128,10 @@ def test_a_disturbed_baseline_is_inconclusive_too():
         (1.06, 1.06, 1.06, NOISY, "which could explain it"),
         (1.06, 1.0, 1.06, FAILED, "The machine does not explain"),
         (1.30, 1.06, 1.06, FAILED, "The machine does not explain"),
-        (1.0, 0.94, 0.94, PASSED, "A faster machine can hide"),
+        (1.0, 0.83, 0.83, NOISY, "could hide a slowdown"),
+        (0.83, 0.83, 0.83, PASSED, "The machine moved"),
+        (1.0, 1.0, 0.83, PASSED, "The machine moved"),
+        (1.0, 0.83, 1.0, PASSED, "The machine held still"),
     ],
 )
 def test_calibration_tells_the_machine_from_the_code(ours, peer, machine, status, words):
@@ -199,7 +207,7 @@ def test_a_part_of_the_grid_passes_only_against_that_part_of_the_baseline():
 def test_a_new_case_is_said_not_to_be_gated():
     verdict = judge(run(measurement(), measurement(case="added")), BASE)
     assert (verdict.status, verdict.without_baseline) == (PASSED, [("mambatile", "added")])
-    assert "1 new, speed not gated" in verdict.headline
+    assert verdict.headline == "Passed: 1 of 2 cases gated; no slowdown beyond 3% (1 same, 1 new, speed not gated)."
 
 
 def test_another_stack_is_compared_and_its_changes_are_listed():
@@ -254,3 +262,101 @@ def test_a_second_measurement_cannot_clear_a_wrong_result(tmp_path):
     assert judge(wrong, BASE).suspects == []
     replace_measurements(save(tmp_path / "run.json", wrong), save(tmp_path / "again.json", BASE))
     assert read_run(tmp_path / "run.json") == wrong
+
+
+def beside_a_peer(ours, peer, **header):
+    """Each side is a slowdown and what else differs from the baseline, in which both take 100 µs."""
+    sides = (("mambatile", *ours), ("mamba_ssm", *peer))
+    new = run(*(measurement(impl, seconds=100e-6 * factor, seed=3, **more) for impl, factor, more in sides), **header)
+    return judge(new, run(measurement(), measurement("mamba_ssm")))
+
+
+LOW = {"sm_clock_mhz": [1650] * 8}
+
+
+@pytest.mark.parametrize(
+    ("ours", "peer", "status"),
+    [
+        ((1.15, LOW), (1.15, LOW), NOISY),
+        ((1.15, LOW), (1.0, LOW), NOISY),  # a peer that waits for memory does not feel the clock
+        ((1.15, LOW), (1.0, {}), FAILED),  # ours alone draws the power that lowers it
+        ((1.5, LOW), (1.15, LOW), FAILED),
+    ],
+)
+def test_a_steady_low_clock_is_not_the_codes_fault(ours, peer, status):
+    verdict = beside_a_peer(ours, peer)
+    assert verdict.status == status
+    assert ("the GPU's clock was 1650 MHz, not 1980" in verdict.headline) == (status == NOISY)
+
+
+def test_a_higher_clock_cannot_hide_a_slowdown():
+    assert judge(run(measurement(seed=5)), run(measurement(**LOW))).status == NOISY
+
+
+def with_slow_calls(each, every, factor):
+    slow = [sample * (factor if index % every == 0 else 1) for index, sample in enumerate(each.seconds)]
+    return replace(each, seconds=slow)
+
+
+@pytest.mark.parametrize(
+    ("every", "factor", "status"), [(4, 10, FAILED), (3, 2, FAILED), (8, 5, FAILED), (64, 50, PASSED)]
+)
+def test_a_slow_minority_of_calls_fails_and_one_outlier_does_not(every, factor, status):
+    verdict = judge(run(with_slow_calls(measurement(seed=5), every, factor)), BASE)
+    assert verdict.status == status
+    assert ("The median held" in said(verdict)) == (status == FAILED)
+
+
+def test_slow_calls_that_a_peer_has_too_are_noise():
+    both = [measurement(), measurement("mamba_ssm")]
+    assert judge(run(*(with_slow_calls(each, 4, 10) for each in both)), run(*both)).status == NOISY
+
+
+def test_a_time_far_under_the_memory_floor_is_neither_faster_nor_a_baseline():
+    impossible = run(measurement(seconds=2e-6))  # 60 MB take 20 µs
+    for verdict in (judge(impossible, None), judge(impossible, BASE), judge(BASE, impossible)):
+        assert verdict.status == CANNOT_JUDGE
+        assert "time on short is impossible" in verdict.headline
+        assert not {row.outcome for row in verdict.rows} & {"faster", "slower"}
+
+
+@pytest.mark.parametrize(("ours", "peer", "status"), [(180, 180, PASSED), (180, 100, FAILED), (400, 180, FAILED)])
+def test_a_host_that_is_slow_for_the_peers_too_is_not_our_failure(ours, peer, status):
+    verdict = beside_a_peer((1, {"eager_seconds": [ours * 1e-6]}), (1, {"eager_seconds": [peer * 1e-6]}))
+    assert verdict.status == status
+
+
+@pytest.mark.parametrize(("host", "status"), [(1.8, PASSED), (1.0, FAILED)])
+def test_without_a_peer_the_calibration_shows_a_slow_host(host, status):
+    def on(factor, eager):
+        machine = replace(calibration(), host_seconds=[factor * 1e-4])
+        return run(measurement(eager_seconds=[eager]), calibration=machine)
+
+    assert judge(on(host, 180e-6), on(1.0, 100e-6)).status == status
+
+
+def test_a_verdict_says_what_it_did_not_see():
+    assert "NVML gave no readings" in against_base(sm_clock_mhz=[]).headline
+    assert "NVML" not in against_base().headline
+    assert "no equivalence results" in said(against_base())
+    partly = run(
+        measurement(),
+        skipped=[Skip("mambatile", "odd", "unsupported", "")],
+        checked=[replace(checked(), unsupported=3)],
+    )
+    assert "no equivalence results" not in said(judge(partly, BASE))
+    assert judge(partly, BASE).headline == (
+        "Passed: 1 of 2 cases gated; no slowdown beyond 3% (1 same). "
+        "Unsupported, so not judged: 3 check cases and 1 benchmark."
+    )
+
+
+def test_a_failed_check_has_its_own_cause_alone():
+    step = Step("check", 1, "wrong results from mambatile", ["Triton raised on 3 of the cases"])
+    [finding] = judge(run(measurement(), checked=[checked(failures=["tiny"])], steps=[step]), None).findings
+    assert (finding.details, finding.command) == (["off"], "replay")
+
+
+def test_a_timeout_is_not_a_wrong_result():
+    late = replace(checked(), failures=[Failure("tiny", "It gave no answer", "replay", timed_out=True)])
+    assert judge(run(measurement(), checked=[late]), None).status == CANNOT_JUDGE

@@ -24,6 +24,11 @@ def export(launch: Launch, arch: int, output_format: Literal["cubin", "tileir_by
     return file.getvalue()
 
 
+def cubin_key(launch: Launch) -> tuple[int, str]:
+    """Return a value that two launches in this process share exactly if one cubin serves both."""
+    return id(launch.hinted_kernel()), repr(signature(launch))
+
+
 def signature(launch: Launch) -> Any:
     """What cuTile would assume about these arguments on a GPU. Its own derivation needs the driver."""
     constraints = [

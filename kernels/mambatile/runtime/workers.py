@@ -144,22 +144,26 @@ class Pool:
         for worker in self._workers:
             worker.close()
 
+    def warm_up(self, function: Callable[[], object], timeout: float) -> None:
+        """Start every worker on this function, and return at once. What goes wrong is left for a later call to meet."""
+        for _ in self._workers:
+            self._threads.submit(self._attempt, lambda worker, _: worker.call(function, timeout=timeout), None)
+
     def map(
         self, job: Callable[[Worker, Item], Result], items: Iterable[Item]
     ) -> Iterator[tuple[Item, Result | WorkerError]]:
         """Run `job(worker, item)` in this process for each item, and yield the outcomes as they come."""
-
-        def attempt(item: Item) -> tuple[Item, Result | WorkerError]:
-            worker = self._idle.get()
-            try:
-                return item, job(worker, item)
-            except WorkerError as error:
-                return item, error
-            finally:
-                self._idle.put(worker)
-
-        for future in as_completed([self._threads.submit(attempt, item) for item in items]):
+        for future in as_completed([self._threads.submit(self._attempt, job, item) for item in items]):
             yield future.result()
+
+    def _attempt(self, job: Callable[[Worker, Item], Result], item: Item) -> tuple[Item, Result | WorkerError]:
+        worker = self._idle.get()
+        try:
+            return item, job(worker, item)
+        except WorkerError as error:
+            return item, error
+        finally:
+            self._idle.put(worker)
 
 
 def serve(preload: str | None) -> None:

@@ -13,7 +13,7 @@ import torch
 from mambatile.runtime.launch import gpu_of
 from mambatile.runtime.tuning import records
 from mambatile.runtime.tuning.search import TIMEOUT, default_workers
-from mambatile.runtime.workers import Pool, Worker, WorkerError
+from mambatile.runtime.workers import Pool, Worker
 from mambatile_suites.benchmarks import measure
 from mambatile_suites.benchmarks.job import Entry
 from mambatile_suites.cases.case import Case
@@ -26,31 +26,34 @@ FEWEST = 3  # for fewer, starting workers would take longer
 
 def precompile(entries: list[Entry], device: torch.device) -> None:
     """Whatever fails here fails again when it is timed, and is reported there."""
-    wanted: dict[Path, tuple[str, Callable[[], object]]] = {}
+    if len(tasks := compile_tasks(entries, device)) < FEWEST:
+        return
+    with Pool(min(len(tasks), default_workers(device))) as pool, Progress("Compiling", len(tasks)) as progress:
+        for _ in pool.map(lambda worker, task: task(worker), tasks):
+            progress.advance()
+
+
+def compile_tasks(entries: list[Entry], device: torch.device) -> list[Callable[[Worker], None]]:
+    """Return a task for each set of kernels that these entries need and that has not been compiled before."""
+    wanted: dict[Path, Callable[[], object]] = {}
     for entry in entries:
         if not isinstance(entry.case, Case):  # no configuration and no probe: the call itself compiles
             key = [entry.impl, entry.case.name, torch.__version__, device.type]
-            wanted[_mark(key)] = entry.impl, partial(measure.call_once, entry, device)
+            wanted[_mark(key)] = partial(measure.call_once, entry, device)
         elif entry.configuration and (space := resolve(entry.impl, device, entry.operator).space):
             probe = space.probe(shape_of(entry.case))
             small = entry.case.but(batch=probe.batch, length=probe.length)  # the case's options choose kernels too
             mark = _mark([records.key_of(space, probe, gpu_of(device)), small.name, entry.configuration])
-            wanted[mark] = space.name, partial(measure.call_once, replace(entry, case=small), device)
+            wanted[mark] = partial(measure.call_once, replace(entry, case=small), device)
     # In the order of their digests: neighbouring entries share kernels, which two workers would compile twice.
-    marks = sorted(mark for mark in wanted if not mark.exists())
-    if len(marks) < FEWEST:
-        return
+    return [partial(_compile, call=wanted[mark], mark=mark) for mark in sorted(wanted) if not mark.exists()]
 
-    def compile_one(worker: Worker, mark: Path) -> None:
-        worker.call(wanted[mark][1], timeout=TIMEOUT)
 
-    with Pool(min(len(marks), default_workers(device))) as pool, Progress("Compiling", len(marks)) as progress:
-        for mark, outcome in pool.map(compile_one, marks):
-            progress.advance(wanted[mark][0])
-            if not isinstance(outcome, WorkerError):
-                with contextlib.suppress(OSError):
-                    mark.parent.mkdir(parents=True, exist_ok=True)
-                    mark.touch()
+def _compile(worker: Worker, call: Callable[[], object], mark: Path) -> None:
+    worker.call(call, timeout=TIMEOUT)
+    with contextlib.suppress(OSError):
+        mark.parent.mkdir(parents=True, exist_ok=True)
+        mark.touch()
 
 
 def _mark(parts: Sequence[object]) -> Path:

@@ -23,8 +23,8 @@ from mambatile_suites.status import CannotJudgeError, Status, worst
 
 
 def command(
-    reason: Annotated[str, typer.Option(help="Why the baseline moves. It is stored in the baseline.")],
     path: Annotated[Path, typer.Argument(metavar="RUN", help="The run file to accept.")] = DEFAULT_RUN,
+    reason: Annotated[str, typer.Option(help="Why the baseline moves. It is stored in the baseline.")] = "",
     baselines: Annotated[
         Path | None, typer.Option(metavar="DIR", help="The folder to store it in.", show_default=str(LOCAL))
     ] = None,
@@ -34,18 +34,24 @@ def command(
     allow_slower: Annotated[
         bool, typer.Option("--allow-slower", help="Store a run that is worse than the best one accepted so far.")
     ] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Only say whether the run, or shard, is right, complete and steady.")
+    ] = False,
     threshold: Threshold = DEFAULT_THRESHOLD,
 ) -> Status:
     """Make a run the baseline of its GPU, stack and grid, unless it is wrong, incomplete, inconclusive or slower."""
     share = parse_threshold(threshold)
-    if not reason.strip(". \t\r\n"):
+    if not dry_run and not reason.strip(". \t\r\n"):
         raise CannotJudgeError('--reason says nothing. Say why the baseline moves: --reason "first run on this GPU".')
     document = read_document(path)
     run = parse_run(document, path)
-    if found := list(objections(run, share)):
+    if found := list(objections(replace(run, header=replace(run.header, shard=None)) if dry_run else run, share)):
         reasons = listed([one_line(text) for _, text in found], most=3)
         print(f"error: {path} cannot be a baseline: {reasons}. Nothing was written.", file=sys.stderr)
         return worst(status for status, _ in found)
+    if dry_run:
+        print(f"{path} is right, complete and steady. Nothing was written.")
+        return Status.PASSED
 
     target = baseline_path(baselines or LOCAL, run.header.device.name, run.header.stack.name, run.header.grid)
     with _turn(target):

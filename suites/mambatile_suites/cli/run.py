@@ -1,5 +1,6 @@
 """`mambatile run`: the whole job. Check, bench, compare and report."""
 
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -25,6 +26,8 @@ from mambatile_suites.versus.turns import grid_options
 
 if TYPE_CHECKING:
     import torch
+
+    from mambatile_suites.equivalence.suite import Task
 
 
 def command(
@@ -71,11 +74,18 @@ def command(
 
 
 def _check(
-    impls: list[str], examples: int | None, seed: int, baselines: Path | None, verbose: bool, device: "torch.device"
+    impls: list[str],
+    examples: int | None,
+    seed: int,
+    baselines: Path | None,
+    verbose: bool,
+    device: "torch.device",
+    extra: "Sequence[Task]",
 ) -> tuple[list[Step], list[Checked]]:
     from mambatile_suites.equivalence import suite
 
-    step, checked = suite.check(suite.Request(impls, [], examples, seed, options.CASE_SECONDS), device)
+    request = suite.Request(impls, [], examples, seed, options.CASE_SECONDS, budgeted=not impls and examples is None)
+    step, checked = suite.check(request, device, extra)
     if verbose:
         print_check(step, checked, verbose)
     else:

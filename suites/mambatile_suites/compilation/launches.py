@@ -46,11 +46,11 @@ def built_in_launches(arch: int) -> "dict[Row, Launch]":
 
 def distinct_launches(source: Source, arch: int) -> list[list[Row]]:
     """The rows, grouped by the cubin that they share."""
-    from mambatile.runtime.export import signature
+    from mambatile.runtime.export import cubin_key
 
     groups: dict[object, list[Row]] = {}
     for row, launch in _launches(source, arch).items():
-        groups.setdefault((id(launch.hinted_kernel()), repr(signature(launch))), []).append(row)
+        groups.setdefault(cubin_key(launch), []).append(row)
     return list(groups.values())
 
 

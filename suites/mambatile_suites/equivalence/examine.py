@@ -204,9 +204,10 @@ def _described(error: Exception) -> str:
 
 def _reference(case: NamedCase, device: torch.device, with_other_values: bool) -> tuple[Inputs, Judge]:
     """Return a case's inputs and what they should give. The last case's are kept for the next implementation."""
-    on_meta = partial(operator_of(case).make_inputs, case, torch.device("meta"))
-    is_kept = device.type == "cpu" or storage.size_of(on_meta()) <= KEPT_BYTES
-    return (_kept_reference if is_kept else _kept_reference.__wrapped__)(case, device, with_other_values)
+    found = _kept_reference(case, device, with_other_values)
+    if device.type == "cuda" and storage.size_of(found[0]) > KEPT_BYTES:
+        _kept_reference.cache_clear()
+    return found
 
 
 @lru_cache(maxsize=2)

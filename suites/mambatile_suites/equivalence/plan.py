@@ -6,6 +6,7 @@ import random
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -14,13 +15,15 @@ import torch
 from hypothesis.internal.conjecture.providers import HypothesisProvider
 
 from mambatile_reference.peers import MAMBA_SSM
+from mambatile_suites.cases.draws import Inputs
 from mambatile_suites.cases.names import NamedCase
 from mambatile_suites.equivalence import storage
 from mambatile_suites.equivalence.examine import LARGE_BYTES, Depth
 from mambatile_suites.implementations import Implementation
+from mambatile_suites.operators import operator_of
 from mambatile_suites.operators.operator import Operator
 
-# The fixed and drawn cases of a default run, over all its operators. The main job's time follows this number.
+# The fixed and drawn cases of a default run, over all its operators. The time on a CPU follows this number.
 CASE_BUDGET = 360
 MOST_DRAWS, LEAST_DRAWS = 100, 20  # for one operator
 # A new shape costs a GPU a compilation and an interpreter seconds. There, one case in so many gets every property.
@@ -38,6 +41,7 @@ class Visit(NamedTuple):
     with_triton: bool = False
     optional: bool = False  # left out once the implementation has failed
     memory: int = 0  # bytes of GPU memory, if it needs many
+    kernels: int = 0  # how many it is the first to compile, where they were counted
 
 
 @dataclass(frozen=True)
@@ -81,9 +85,7 @@ class Planner:
         return Depth.ONE_CALL if "interpreted" in self.implementation.how else Depth.FULL
 
     def _visit(self, case: NamedCase, depth: Depth, compare: bool) -> Visit:
-        size = (
-            storage.size_of(self.operator.make_inputs(case, torch.device("meta"))) if self.device.type == "cuda" else 0
-        )
+        size = storage.size_of(meta_inputs(case)) if self.device.type == "cuda" else 0
         # mamba_ssm reads out of bounds on some large cases, and would take the process with it.
         compare = compare and self.has_triton and size <= LARGE_BYTES and self.implementation.name != MAMBA_SSM.name
         return Visit(case, depth, compare, memory=max(int(MEMORY_FACTOR * size), LEAST_MEMORY) * (size > LARGE_BYTES))
@@ -92,6 +94,12 @@ class Planner:
         """How many blocks Triton's interpreter would run, roughly."""
         sizes = (getattr(case, size, 1) for size in ("batch", "heads"))
         return math.prod(sizes) * math.ceil(getattr(case, "length", 1) / 128) * (self.device.type != "cuda")
+
+
+@cache
+def meta_inputs(case: NamedCase) -> Inputs:
+    """Return a case's inputs with their sizes and strides, and no memory."""
+    return operator_of(case).make_inputs(case, torch.device("meta"))
 
 
 def default_draws(checked: Sequence[Operator[Any]]) -> int:

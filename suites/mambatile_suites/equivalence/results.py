@@ -97,8 +97,7 @@ class Tally:
         kind = operator.case
         counts = Counter(name for each in self.seen.values() for name in each.held)
         for case in (case for case, each in self.seen.items() if not each.unsupported):
-            counts.update([*case.options, *(getattr(case, field) for field in kind.WORDS)])
-            counts.update(name for name, has in operator.features.items() if has(case))
+            counts.update(operator.reached_by(case))
         words = [word for values in kind.WORDS.values() for word in values]
         names = [*operator.features, *words, *kind.OPTIONS, UNCHANGED, REUSED, REPEATS, *operator.properties]
         return {name: counts[name] for name in names}

@@ -87,6 +87,13 @@ def examine(subject: Subject, case: NamedCase, depth: Depth, with_triton: bool) 
     return found
 
 
+def warm_up() -> None:
+    """Do what the first case of our own kernels would wait for: import them, and start CUDA."""
+    mamba.choose_interpreter()
+    _resolved(Subject(OURS))
+    torch.zeros(1, device=default_device())
+
+
 def _release_memory() -> None:
     """The other workers share the card."""
     if torch.cuda.memory_allocated() > 2**30:

@@ -6,25 +6,28 @@ crashes or hangs must cost only its own case.
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Literal
 
 import torch
 
+from mambatile.runtime.launch import Gpu, gpu_of
 from mambatile.runtime.tuning.search import default_workers
 from mambatile.runtime.workers import Pool, Worker
 from mambatile_reference.peers import MAMBA_SSM
 from mambatile_suites import operators
 from mambatile_suites.cases.kept import REGRESSIONS, read_kept
 from mambatile_suites.cases.names import NamedCase
-from mambatile_suites.equivalence.examine import OUT_OF_MEMORY, Examination
+from mambatile_suites.equivalence.budget import within_budget
+from mambatile_suites.equivalence.examine import OUT_OF_MEMORY, Depth, Examination
 from mambatile_suites.equivalence.isolation import Memory, Session
 from mambatile_suites.equivalence.known import known_faults
-from mambatile_suites.equivalence.plan import Planner, Visit, default_draws, draw
+from mambatile_suites.equivalence.plan import LEAST_MEMORY, Planner, Visit, default_draws, draw
 from mambatile_suites.equivalence.results import LEAST_CASES, Finding, Tally, conclude
 from mambatile_suites.equivalence.shrink import Investigation
-from mambatile_suites.equivalence.subject import USABLE_MEMORY, Subject, backend_chosen, configurations
+from mambatile_suites.equivalence.subject import USABLE_MEMORY, Subject, backend_chosen, configurations, warm_up
 from mambatile_suites.gate.model import Checked, Step
 from mambatile_suites.implementations import BACKENDS, OURS, TORCH, Implementation, UnavailableError, resolve
 from mambatile_suites.progress import Progress
@@ -46,6 +49,7 @@ class Request:
     kept: Sequence[NamedCase] = ()
     workers: int | None = None
     configuration: int | Literal["all"] | None = None
+    budgeted: bool = False  # on a GPU, only the cases that the main job's budget of kernels allows
 
 
 @dataclass
@@ -70,23 +74,30 @@ class Entrant:
 
 
 Job = list[tuple[Entrant, Visit]]
+Task = Callable[[Worker], object]
 
 
-def check(request: Request, device: torch.device) -> tuple[Step, list[Checked]]:
+def check(request: Request, device: torch.device, extra: Sequence[Task] = ()) -> tuple[Step, list[Checked]]:
+    """Run the suite. The workers do the `extra` tasks as they run out of cases."""
     notes: list[str] = []
     if absence := MAMBA_SSM.absence():
         notes.append(f"Nothing was compared with Triton: {absence}")
-    entrants = list(_entrants(request, device, notes))
-    if request.configuration is not None:
-        entrants = [each for entrant in entrants for each in _pinned(entrant, request.configuration, device)]
-    memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
-    run, jobs = Run(request, Memory(int(USABLE_MEMORY * memory))), _jobs(entrants)
-    if not request.cases:
-        jobs = _scheduled(jobs)
-    with Pool(min(len(jobs), request.workers or default_workers(device)) or 1, preload=Subject.__module__) as pool:
-        with Progress("Checking", len(jobs)) as progress:
-            for job, _ in pool.map(run.work, jobs):
-                progress.advance(job[0][1].case.name)
+    on_gpu = device.type == "cuda"
+    memory = torch.cuda.get_device_properties(device).total_memory if on_gpu else 0
+    run = Run(request, Memory(int(USABLE_MEMORY * memory)))
+    with Pool(request.workers or default_workers(device), preload=Subject.__module__) as pool:
+        if on_gpu and not request.impls and not request.cases:
+            pool.warm_up(warm_up, COMPILING_SECONDS)  # while the cases are drawn
+        entrants = list(_entrants(request, device, notes))
+        if request.configuration is not None:
+            entrants = [each for entrant in entrants for each in _pinned(entrant, request.configuration, device)]
+        if request.budgeted and on_gpu:
+            _apply_budget(entrants, gpu_of(device), notes)
+        jobs = _jobs(entrants) if request.cases else _scheduled(_jobs(entrants))
+        tasks: list[Task] = [*(partial(run.work, job=job) for job in jobs), *extra]
+        with Progress("Checking", len(tasks)) as progress:
+            for _ in pool.map(lambda worker, task: task(worker), tasks):
+                progress.advance()
         if not request.cases:
             list(pool.map(run.explain, [entrant for entrant in entrants if entrant.tally.findings]))
     for entrant in entrants:
@@ -94,6 +105,16 @@ def check(request: Request, device: torch.device) -> tuple[Step, list[Checked]]:
             impl, hangs = entrant.tally.subject.impl, len(entrant.hangs())
             entrant.tally.notes.append(f"{impl} hung on {hangs} cases, so {entrant.left_out} like them were not run.")
     return conclude([entrant.tally for entrant in entrants], notes)
+
+
+def _apply_budget(entrants: list[Entrant], gpu: Gpu, notes: list[str]) -> None:
+    planned = sum(len(entrant.visits) for entrant in entrants)
+    chosen = within_budget({each.tally.subject: each.visits for each in entrants}, read_kept(REGRESSIONS), gpu)
+    for entrant in entrants:
+        entrant.visits = chosen[entrant.tally.subject]
+        entrant.tally.least = min(entrant.tally.least, len(entrant.visits))
+    count, kernels = sum(map(len, chosen.values())), sum(visit.kernels for each in chosen.values() for visit in each)
+    notes.append(f"These {count} cases compile {kernels} of our kernels. `mambatile check` runs all {planned}.")
 
 
 @dataclass
@@ -225,7 +246,7 @@ def _defaults(device: torch.device, notes: list[str]) -> list[str]:
 def _jobs(entrants: list[Entrant]) -> list[Job]:
     """Group the visits by case, so that one worker makes its reference and compiles Triton's kernels once.
 
-    A large case has a job for each implementation, so that none holds the GPU's memory for long.
+    A large case keeps no reference, and has a job for each implementation.
     """
     turns = itertools.zip_longest(*([(entrant, visit) for visit in entrant.visits] for entrant in entrants))
     jobs: defaultdict[object, Job] = defaultdict(list)
@@ -235,14 +256,17 @@ def _jobs(entrants: list[Entrant]) -> list[Job]:
 
 
 def _scheduled(jobs: list[Job]) -> list[Job]:
-    """Order the jobs so that the workers stay busy to the end.
+    """Order the jobs so that the workers stay busy to the end: the longest first.
 
-    Those with Triton take longest, and come first. The large ones wait for each other's memory, so they are spread
-    over the first half.
+    The large cases would wait for each other's memory, so they are chained into three jobs.
     """
-    large = [job for job in jobs if job[0][1].memory]
-    small = [job for job in jobs if not job[0][1].memory]
-    small.sort(key=lambda job: (not job[0][1].with_triton, job[0][1].optional))
-    for index, job in reversed(list(enumerate(large))):
-        small.insert(index * (len(jobs) - len(large)) // (2 * len(large)), job)
-    return small
+    large = [job[0] for job in jobs if job[0][1].memory]
+    least = [(entrant, visit) for entrant, visit in large if visit.memory == LEAST_MEMORY]
+    chains = [[(entrant, visit) for entrant, visit in large if visit.memory > LEAST_MEMORY], least[::2], least[1::2]]
+
+    def urgency(job: Job) -> tuple[bool, int, bool]:
+        visits = [visit for _, visit in job]
+        work = sum(visit.kernels * (3 if visit.depth == Depth.FULL else 1) for visit in visits)
+        return any(visit.with_triton for visit in visits), work, not visits[0].optional
+
+    return [*filter(None, chains), *sorted((job for job in jobs if not job[0][1].memory), key=urgency, reverse=True)]

@@ -99,7 +99,7 @@ def unsteadiness(measurement: Measurement, threshold: float) -> str | None:
 def _slow_tail(new: Measurement, base: Measurement, medians: Ratio, threshold: float) -> Ratio | None:
     """Return the ratio of the means, if its whole interval is past the threshold on top of what the median lost."""
     means = ratio_of_means(samples(new), samples(base))
-    return means if means.low > (1 + threshold) * max(1, medians.high) else None
+    return means if means.low > (1 + threshold) * max(1, medians.value) else None
 
 
 def _only_the_replay_moved(new: Measurement, base: Measurement, ratio: Ratio, threshold: float) -> bool:

@@ -77,6 +77,11 @@ class Operator(Generic[C]):
         """With copies of what a call would change."""
         return inputs | {name: inputs[name].clone() for name in self.writes}
 
+    def reached_by(self, case: C) -> set[str]:
+        """Return the features, the options and the words, such as its dtype, that a case has."""
+        words = {getattr(case, field) for field in self.case.WORDS}
+        return {*case.options, *words, *(name for name, has in self.features.items() if has(case))}
+
     @property
     def name(self) -> str:
         return self.case.PREFIX or "scan"

@@ -109,7 +109,10 @@ def _remarks(evidence: Evidence, threshold: float) -> Iterator[str]:
         yield f"A second run, in a new process, {'agrees' if second.holds else 'does not agree'}: {second}."
     for peer in (TILEGYM, MAMBA_SSM):
         if count := sum(map(speed.is_nearest, points_of(run, peer).values())):
-            yield f"On {counted(count, 'point')} {NAMES[peer]} ran the winner of the nearest length that was searched."
+            yield (
+                f"On {counted(count, 'point')} {NAMES[peer]} ran its nearest tuning record: "
+                "the winner at another length, or with another version of its compiler."
+            )
     yield from map(literal, speed.caveats(run))
 
 
