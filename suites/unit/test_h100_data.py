@@ -3,6 +3,7 @@
 import json
 import re
 from pathlib import Path
+from statistics import geometric_mean
 
 import pytest
 from commands import mambatile
@@ -19,10 +20,9 @@ from mambatile_suites.gate.changes import Change
 from mambatile_suites.gate.runfile import read_run
 from mambatile_suites.gate.verdict import judge
 from mambatile_suites.report import speed
-from mambatile_suites.reproduce.evidence import PARTS, PEERS, read_evidence
-from mambatile_suites.reproduce.ratios import gain, gain_in, points_of, times
-from mambatile_suites.reproduce.sensitivity import at_best_chunk
-from mambatile_suites.reproduce.verdict import conclude, tally
+from mambatile_suites.reproduce import figures
+from mambatile_suites.reproduce.evidence import PARTS, read_evidence, stored_folder
+from mambatile_suites.reproduce.verdict import conclude, differing
 from mambatile_suites.stacks.current import current_stack
 from mambatile_suites.status import Status
 
@@ -33,7 +33,7 @@ H100 = Gpu("NVIDIA H100 80GB HBM3", 90, 132)
 
 @pytest.fixture(scope="module")
 def evidence():
-    return read_evidence(STORED)
+    return read_evidence(stored_folder(None))
 
 
 def against_base(name):
@@ -76,26 +76,35 @@ def test_the_stored_reproduction_is_whole_and_its_second_run_agrees(evidence):
 
 
 def test_the_docs_are_what_reproduce_makes_of_the_stored_runs(tmp_path):
-    status, output = mambatile("reproduce", "--from", STORED, "--out", tmp_path)
+    status, output = mambatile("reproduce", "--stored", "--out", tmp_path)
     assert status == 0, output
     made = {path.name: path.read_text(encoding="utf-8") for path in tmp_path.iterdir()}
     assert len(made) == 4
     assert made == {name: (ROOT / "docs" / name).read_text(encoding="utf-8") for name in made}
 
 
-def test_the_readme_quotes_the_stored_runs(evidence):
-    theirs = gain_in(evidence["published"], "tilegym", "mamba_ssm")
-    ours = [gain_in(evidence[grid], "mambatile", peer) for grid in ("published", "models") for peer in PEERS]
-    chunks = evidence["chunks"]
-    ours += [gain(points_of(chunks, "mambatile"), at_best_chunk(points_of(chunks, peer))) for peer in PEERS]
-    gradients = speed.by_impl(read_run(STORED / "grad.json"))
-    ours += [gain(gradients["mambatile"], gradients[peer]) for peer in PEERS]
-    figures = [theirs.lowest, theirs.highest, theirs.mean, *(each.mean for each in ours)]
-    readme = " ".join((ROOT / "README.md").read_text(encoding="utf-8").split())
-    section = readme.partition("## Speed")[2].partition("## ")[0]
-    assert re.findall(r"\d\.\d\dx", " ".join(re.findall(r"\*\*.*?\*\*", section))) == [times(each) for each in figures]
-    assert "{} lie below the claim, {} inside it and {} above".format(*tally(theirs)) in section
-    assert conclude(evidence, 0.03).text.partition(" to the ")[0] in section
+def test_the_reproduction_has_every_disclosed_compiler_and_peer(evidence):
+    assert differing(evidence["published"].header)[0] == ["GPU", "Compute capability", "PyTorch"]
+    assert all(map(speed.is_nearest, speed.by_impl(evidence["published"])["mamba_ssm"].values()))
+
+
+@pytest.mark.parametrize("page", figures.pages(ROOT), ids=lambda path: path.name)
+def test_a_page_has_no_speed_up_but_those_generated_from_the_stored_runs(page):
+    text = page.read_text(encoding="utf-8")
+    assert text == figures.filled(text), "run: python -m mambatile_suites.reproduce.figures"
+    if page.name not in ("reproduction.md", "results.md"):
+        assert set(re.findall(r"\d\.\d+x", figures.BLOCK.sub("", text))) <= {"1.14x", "1.82x"}  # NVIDIA's claim
+
+
+def test_the_readmes_figure_for_the_gated_norm_is_the_geometric_mean_of_its_cases():
+    document = json.loads((STORED / "norm.json").read_text(encoding="utf-8"))
+    medians = {tuple(each["params"].values()): each["stats"]["median"] for each in document["benchmarks"]}
+    ratios = [
+        medians["mamba_ssm", case] / time
+        for (impl, case), time in medians.items()
+        if impl == "mambatile" and "-z" in case
+    ]
+    assert f"The gated norm | {geometric_mean(ratios):.2f}x ({len(ratios)})" in figures.headlines()
 
 
 @pytest.mark.parametrize(("grid", "space"), [("published", "TileGymSpace"), ("grad", "TileGymGradientSpace")])

@@ -1,6 +1,7 @@
 """What the workflows rely on in nox and the commands, and the rules that keep the runners safe."""
 
 import ast
+import os
 import re
 import shlex
 import subprocess
@@ -11,6 +12,7 @@ from pathlib import Path
 import pytest
 import typer
 
+from mambatile_suites.cases.grids import select
 from mambatile_suites.cli.app import application
 from mambatile_suites.stacks import turns
 from mambatile_suites.stacks.plan import make_plan
@@ -36,6 +38,36 @@ def test_every_nox_line_of_the_workflows_is_one_that_its_command_takes():
         request = parse_request(shlex.split(expanded))
         commands[name].make_context(name, request.rest)  # raises for an unknown option or a stray word
         assert request.wait_for_gpu == request.require_gpu == (name == "run")
+
+
+def test_each_night_gates_every_stored_grid_and_one_proposal_can_store_them_all():
+    stored = {path.stem for path in ROOT.glob("baselines/nvidia-*/*/*.json")} - {"repeat", "ablation", "chunks"}
+    [nightly] = re.findall(r"grid: \[(.*)\]", WORKFLOWS["nightly.yml"])
+    [proposed] = re.findall(r"'(\[\"quick.*\])'", WORKFLOWS["baseline.yml"])
+    assert set(nightly.split(", ")) == set(ast.literal_eval(proposed)) == stored
+    assert {grid for grid in stored if len(select(grid)) < 9} == {"normgrad"}  # docs/runners.md allows nine shards
+
+
+def test_no_waiting_run_of_another_commit_is_cancelled():
+    groups = [group for text in WORKFLOWS.values() for group in re.findall(r"group: (.*)", text)]
+    assert groups
+    assert all("pull_request.number || github.sha" in group for group in groups)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="runs the step in bash")
+@pytest.mark.parametrize(
+    ("found", "call"), [("", "repos/r/issues/5/comments"), ("8", "PATCH repos/r/issues/comments/8")]
+)
+def test_the_comment_step_edits_only_the_comment_with_its_marker(tmp_path, found, call):
+    [script] = [script.removeprefix("|") for script in SCRIPTS if "marker" in script]
+    stand_in = 'gh() { echo "$*" >> calls; case "$*" in *--jq*) echo "$FOUND";; esac; }'
+    variables = {"PATH": os.environ["PATH"], "GH_REPO": "r", "NUMBER": "5", "FOUND": found}
+    subprocess.run(["bash", "-ec", stand_in + script], cwd=tmp_path, env=variables, check=True)
+    search, write = (tmp_path / "calls").read_text().splitlines()
+    marker, verdict, *_ = (tmp_path / "body.md").read_text().splitlines()
+    assert f'startswith("{marker}")' in search
+    assert write.endswith(f"{call} --field body=@body.md")
+    assert verdict.startswith("### Cannot judge")
 
 
 def test_no_expression_is_expanded_in_a_shell_and_every_action_is_pinned():

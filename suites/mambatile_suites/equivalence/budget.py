@@ -21,7 +21,7 @@ from mambatile_suites.equivalence.plan import Visit, meta_inputs
 from mambatile_suites.equivalence.subject import Subject
 from mambatile_suites.implementations import BACKENDS, OURS, TORCH
 
-KERNEL_BUDGET = 340  # over all operators and backends
+KERNEL_BUDGET = 440  # over all operators and backends
 FIRST_DRAWS = 4
 TRITON_CASES = 4  # for each operator
 Kernels = frozenset[Hashable]

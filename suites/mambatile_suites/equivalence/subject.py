@@ -27,7 +27,6 @@ from mambatile_suites.status import CannotJudgeError
 # policy's code, and with few multiprocessors a persistent block takes several pieces even of a small case.
 PLAYED_GPUS = ((90, 132), (90, 3), (100, 2), (80, 3))
 PINNED_GPU = (90, 3)  # for a configuration that is given
-USABLE_MEMORY = 0.7  # of the GPU's; the rest is for the workers' contexts and the small cases
 
 
 @dataclass(frozen=True)
@@ -83,7 +82,7 @@ def examine(subject: Subject, case: NamedCase, depth: Depth, with_triton: bool) 
         _release_memory()
         if found.unsupported == OUT_OF_MEMORY:
             free, total = torch.cuda.mem_get_info()
-            found = found._replace(unjudged=free < USABLE_MEMORY * total)  # then others held what it lacked
+            found = found._replace(unjudged=free < total / 2)  # our other workers hold far less than half
     return found
 
 

@@ -27,7 +27,7 @@ from mambatile_suites.equivalence.known import known_faults
 from mambatile_suites.equivalence.plan import LEAST_MEMORY, Planner, Visit, default_draws, draw
 from mambatile_suites.equivalence.results import LEAST_CASES, Finding, Tally, conclude
 from mambatile_suites.equivalence.shrink import Investigation
-from mambatile_suites.equivalence.subject import USABLE_MEMORY, Subject, backend_chosen, configurations, warm_up
+from mambatile_suites.equivalence.subject import Subject, backend_chosen, configurations, warm_up
 from mambatile_suites.gate.model import Checked, Step
 from mambatile_suites.implementations import BACKENDS, OURS, TORCH, Implementation, UnavailableError, resolve
 from mambatile_suites.progress import Progress
@@ -35,6 +35,7 @@ from mambatile_suites.status import CannotJudgeError
 
 COMPILING_SECONDS, PLAIN_SECONDS = 180.0, 60.0  # for one case: on a GPU or an interpreter, and otherwise
 MOST_HANGS = 3
+USABLE_MEMORY = 0.7  # of the GPU's; the rest is for the workers' contexts and the small cases
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ KEY = "mambatile"
 FORMAT = 1
 DEFAULT_RUN = Path("results/run.json")
 MAX_BYTES = 128 * 2**20
+DEEPEST_LINE = 3  # anything nested deeper stays on its parent's line
 
 
 def read_run(path: Path) -> Run:
@@ -42,7 +43,19 @@ def rewrite_header(path: Path, header: Header) -> None:
 
 
 def write_document(path: Path, document: dict[str, Any], header: Header) -> None:
-    write_text(path, json.dumps({**document, KEY: header_json(header)}, indent=1) + "\n")
+    write_text(path, _laid_out({**document, KEY: header_json(header)}) + "\n")
+
+
+def _laid_out(value: Any, depth: int = 0) -> str:
+    """Return JSON in which a benchmark has a line for each member, so that a baseline's diff can be reviewed."""
+    if depth == DEEPEST_LINE or not value or not isinstance(value, dict | list):
+        return json.dumps(value)
+    if isinstance(value, dict):
+        (start, end), lines = "{}", [f"{json.dumps(key)}: {_laid_out(each, depth + 1)}" for key, each in value.items()]
+    else:
+        (start, end), lines = "[]", [_laid_out(each, depth + 1) for each in value]
+    indent = "\n" + " " * depth
+    return f"{start}{indent} " + f",{indent} ".join(lines) + f"{indent}{end}"
 
 
 def read_document(path: Path) -> dict[str, Any]:

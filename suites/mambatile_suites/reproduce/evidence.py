@@ -37,11 +37,14 @@ def read_evidence(folder: Path, parts: Iterable[str] = PARTS) -> Evidence:
 
 
 def stored_folder(baselines: Path | None) -> Path:
-    """Of the first stored run of the published grid that `reproduce` made: one that `run` made lacks a column."""
+    """Return the folder of the stored reproduction whose stack is nearest the disclosed one. The user's come first."""
     roots = search_path(baselines)
-    for path in (path for root in roots for path in sorted(root.glob(f"*/*/{PUBLISHED}.json"))):
-        if any(impl == THREE_KERNEL for impl, _ in read_run(path).header.planned):
-            return path.parent
+    for root in roots:
+        headers = {path.parent: read_run(path).header for path in sorted(root.glob(f"*/*/{PUBLISHED}.json"))}
+        # A run of the published grid that `run` made lacks the three kernels.
+        folders = [folder for folder, header in headers.items() if THREE_KERNEL in dict(header.planned)]
+        if folders:
+            return min(folders, key=lambda at: sum(each.matches is False for each in headers[at].stack.components))
     raise CannotJudgeError(f"There is no stored reproduction in {' or '.join(map(str, roots))}.")
 
 
