@@ -20,7 +20,7 @@ jobs:
   linux:
     name: Lint, tests and the main job without a GPU
     runs-on: ubuntu-24.04
-    timeout-minutes: 30
+    timeout-minutes: 40
     permissions:
       contents: read
     steps:
@@ -32,6 +32,7 @@ jobs:
           python-version: "3.12"
       - run: .ci/run
       - run: .venv/bin/nox
+      - run: .venv/bin/nox -s compile
 
   laptops:
     name: What needs no missing wheel (${{ matrix.os }})

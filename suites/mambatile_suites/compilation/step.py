@@ -12,7 +12,7 @@ from mambatile_suites.compilation.launches import Source, built_in_launches
 from mambatile_suites.compilation.resources import Resources
 from mambatile_suites.compilation.stored import find_stored, read_stored, stored_path, write_stored
 from mambatile_suites.compilation.table import describe, show_changes, show_table
-from mambatile_suites.compilation.targets import TARGETS, Row
+from mambatile_suites.compilation.targets import MAIN_TARGET, TARGETS, Row
 from mambatile_suites.gate.baselines import search_path
 from mambatile_suites.gate.model import COMPILE, Step
 from mambatile_suites.stacks.current import current_stack
@@ -32,12 +32,12 @@ class Request:
     with_table: bool = True
 
 
-def compile_step(baselines: Path | None, verbose: bool) -> Step:
+def compile_step(baselines: Path | None, verbose: bool = False) -> Step:
     """For `mambatile run`, whose other steps go on even where this one cannot judge."""
     if not cutile_has_wheel():
         return _said(Step(COMPILE, Status.PASSED, f"not run: {NO_WHEEL}"))
     try:
-        return check(Request(baselines, with_table=verbose))
+        return check(Request(baselines, [MAIN_TARGET], with_table=verbose))
     except CannotJudgeError as error:
         return _said(Step(COMPILE, Status.CANNOT_JUDGE, "not run: the set-up is at fault", [str(error)]))
 

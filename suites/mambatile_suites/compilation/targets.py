@@ -6,6 +6,7 @@ from mambatile_suites.status import CannotJudgeError
 
 # By architecture, a card of that kind and its multiprocessors: a policy may size its grid by them.
 TARGETS = {80: ("A100", 108), 90: ("H100", 132), 100: ("B200", 148), 103: ("B300", 148), 120: ("RTX 5090", 170)}
+MAIN_TARGET = 90  # the one that `mambatile run` compiles for: all five would take its whole time on two cores
 THREE, BOTH, FUSED = ("three-kernel",), ("three-kernel", "fused"), ("fused",)
 CASES = {  # of the scan, with the backends that are compiled
     "b4-l16384-h8-n64-bf16-D-init": THREE,  # the published grid's smallest state

@@ -53,9 +53,9 @@ def claim() -> str:
     below, inside, above = tally(found)
     return _paragraph(
         f"On an {run.header.device.name}, NVIDIA's kernels (TileGym) are **{found.range}** as fast as mamba_ssm's, and "
-        f"**{times(found.mean)}** on the geometric mean. Of the {len(found.points)} published points, {below} lie below "
-        f"the claimed {ANNOUNCED.range}, {inside} inside it and {above} above. That neither confirms nor refutes the "
-        f"claim, because these differ from what was disclosed: {', '.join(differing(run.header)[0])}."
+        f"**{times(found.mean)}** on the geometric mean. Of the {len(found.points)} published points, {below} lie "
+        f"below the claimed {ANNOUNCED.range}, {inside} inside it and {above} above. That neither confirms nor refutes "
+        f"the claim, because these differ from what was disclosed: {', '.join(differing(run.header)[0])}."
     )
 
 
