@@ -17,6 +17,7 @@ from mambatile_suites.cases.names import NamedCase
 from mambatile_suites.cases.supports import Supports, declared_by, supports
 from mambatile_suites.equivalence.examine import Depth, Examiner
 from mambatile_suites.equivalence.gradient_expectation import GradientExpectation
+from mambatile_suites.equivalence.plan import draw
 from mambatile_suites.implementations import default_device
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "assert_gradients",
     "assert_result",
     "cases",
+    "drawn_cases",
     "fixed_cases",
     "make_inputs",
     "scan",
@@ -48,6 +50,11 @@ def fixed_cases(
     kept = [case for case in read_kept(REGRESSIONS) if type(case) is described.case]
     fitted = map(_declaration(within, operator).fit, [*described.fixed, *kept, *(described.large if large else ())])
     return list(dict.fromkeys(case.name for case in fitted if case))
+
+
+def drawn_cases(count: int, seed: int = 0, operator: str = operators.SCAN) -> list[str]:
+    """Return the names of the cases that `mambatile check --examples COUNT --seed SEED` draws."""
+    return [case.name for case in draw(operators.load(operator), count, seed)]
 
 
 def make_inputs(case: NamedCase | str, device: torch.device | str | None = None) -> Inputs:
