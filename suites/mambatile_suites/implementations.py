@@ -91,10 +91,9 @@ def _ours(name: str, device: torch.device, operator: str) -> Implementation:
     how = "cuTile" if name == OURS else f"cuTile {BACKENDS[name]}"
     if device.type == "cpu":
         return Implementation(name, f"{how}, interpreted", ready, interpreted=True)
-    from mambatile.ssd import space
-    from mambatile.ssd.backward import space as backward
+    from mambatile.ssd.tuning.spaces import BACKWARD_SPACES, SPACES
 
-    return Implementation(name, how, ready, (space if operator == operators.SCAN else backward).SPACES[BACKENDS[name]])
+    return Implementation(name, how, ready, (SPACES if operator == operators.SCAN else BACKWARD_SPACES)[BACKENDS[name]])
 
 
 def _peer(name: str, device: torch.device, operator: str) -> Implementation:

@@ -150,5 +150,5 @@ def test_a_call_on_a_cpu_imports_no_peer_no_test_tool_and_no_cutile():
         "mambatile.mamba_chunk_scan_combined(x, x[0], x.flatten(), x, x, 64); print(*sys.modules)"
     )
     loaded = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
-    assert "mambatile.ssd.chunked" in loaded
+    assert "mambatile.ssd.torch_backend" in loaded
     assert not loaded & {"cuda.tile", "triton", "mamba_ssm", "tilegym", "pytest", "hypothesis", "mambatile_reference"}

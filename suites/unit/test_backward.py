@@ -21,17 +21,18 @@ from mambatile.ssd.backward.group_gradients import GroupConfig
 from mambatile.ssd.backward.pair_gradients import PairConfig
 from mambatile.ssd.backward.policy import Config
 from mambatile.ssd.backward.runs import Runs
-from mambatile.ssd.backward.space import SPACES, config_for, fixed
+from mambatile.ssd.backward.space import config_for, fixed
 from mambatile.ssd.compute_out import OutConfig
 from mambatile.ssd.fwd_pass_state import StateConfig
 from mambatile.ssd.three_kernel import Layout
+from mambatile.ssd.tuning.spaces import BACKWARD_SPACES
 from mambatile_reference import interpret
 from mambatile_suites.cases.case import Case
 from mambatile_suites.cases.inputs import shape_of
 from mambatile_suites.operators.grad import OPERATOR
 from mambatile_suites.testing import assert_gradients
 
-CPU, H100, SPACE = torch.device("cpu"), Gpu("H100", 90, 132), SPACES["cutile"]
+CPU, H100, SPACE = torch.device("cpu"), Gpu("H100", 90, 132), BACKWARD_SPACES["cutile"]
 RAGGED = "grad-b2-l150-h3-p40-n48-{}-slow-D-z-bias-softplus-init-packed-at70"
 CONFIGS = {
     "plain": Config(),
@@ -168,7 +169,7 @@ def test_a_tuning_record_replaces_the_policy_except_while_a_candidate_is_timed()
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
 def test_the_tuners_exam_passes_the_real_kernels_and_fails_ones_that_lose_a_head(dtype, monkeypatch):
-    monkeypatch.setattr("mambatile.ssd.backward.exam.PIECE", 100)
+    monkeypatch.setattr("mambatile.ssd.tuning.gradient_task.PIECE", 100)
     shape = shape_of(Case.parse(f"b1-l256-h2-p16-n16-{dtype}-z"))
     configuration = asdict(Config())
     with interpret():

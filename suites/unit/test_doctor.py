@@ -86,7 +86,7 @@ def diagnose(monkeypatch):
             try:
                 answer = answers[function.__name__] if function.__name__ in answers else function(*arguments)
             except Exception as error:
-                answer = WorkerError(f"{type(error).__name__}: {error}", "")
+                answer = WorkerError(f"{type(error).__name__}: {error}", "", exception=type(error).__name__)
             if isinstance(answer, WorkerError):
                 raise answer
             return answer

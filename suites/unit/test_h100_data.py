@@ -52,7 +52,7 @@ def test_a_baseline_has_ours_and_mamba_ssm_on_its_whole_grid_and_could_be_accept
 @pytest.mark.parametrize("grid", ["quick", "published", "models", "options", "ablation"])
 def test_a_baseline_was_measured_with_todays_policy(grid):
     pytest.importorskip("cuda.tile")
-    from mambatile.ssd.space import SPACES
+    from mambatile.ssd.tuning.spaces import SPACES
 
     spaces = {space.name: space for space in SPACES.values()}
     ours = [each for each in read_run(STORED / f"{grid}.json").measurements if each.impl in spaces]

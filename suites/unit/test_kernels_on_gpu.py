@@ -30,7 +30,9 @@ def test_parameters_and_expanded_views_reach_the_kernels():
 
 
 def test_auto_warns_once_with_the_diagnosis_and_still_answers(monkeypatch):
-    monkeypatch.setattr(toolchain, "obstacle", lambda arch: toolchain.Problem("tileiras is too old.", "pip install x"))
+    monkeypatch.setattr(
+        toolchain, "obstacle", lambda arch: toolchain.SetupFault("tileiras is too old.", "pip install x")
+    )
     monkeypatch.setattr(backends, "_warned", set())
     inputs = make_inputs(CASE, GPU)
     with pytest.warns(backends.FallbackWarning, match="tileiras is too old") as caught:

@@ -22,8 +22,8 @@ from mambatile_suites.reproduce import ablation, live
 from mambatile_suites.reproduce.evidence import read_evidence
 
 pytest.importorskip("cuda.tile")
-from mambatile.ssd.space import THREE_KERNEL
 from mambatile.ssd.three_kernel import Config
+from mambatile.ssd.tuning.spaces import THREE_KERNEL
 
 CPU, H100, A100 = torch.device("cpu"), Gpu("H100", 90, 132), Gpu("A100", 80, 108)
 POINT = shape_of(Case.parse("b4-l2048-h8-n64-bf16"))

@@ -14,8 +14,9 @@ from mambatile.ssd import policy, wide
 from mambatile.ssd.chunk_cumsum import CumsumConfig
 from mambatile.ssd.compute_out import OutConfig
 from mambatile.ssd.fwd_pass_state import StateConfig
-from mambatile.ssd.space import THREE_KERNEL, fixed
+from mambatile.ssd.space import fixed
 from mambatile.ssd.three_kernel import Config, Layout
+from mambatile.ssd.tuning.spaces import SPACES
 from mambatile_reference import interpret
 from mambatile_suites.cases.case import Case
 from mambatile_suites.cases.inputs import make_inputs, shape_of
@@ -99,6 +100,6 @@ def test_blackwell_swaps_its_operands(arch):
 def test_the_tuners_exam_passes_the_real_kernels_and_fails_ones_that_forget(monkeypatch):
     shape = shape_of(Case.parse("b1-l512-h2-p16-n16-bf16"))
     with interpret():
-        assert find_fault(THREE_KERNEL, [shape], asdict(Config()), CPU) is None
+        assert find_fault(SPACES["three-kernel"], [shape], asdict(Config()), CPU) is None
         monkeypatch.setattr("mambatile.ssd.fwd_pass_state.state_share", lambda last, restarts: last * 0.0)
-        assert "the output has a relative error" in find_fault(THREE_KERNEL, [shape], asdict(Config()), CPU)
+        assert "the output has a relative error" in find_fault(SPACES["three-kernel"], [shape], asdict(Config()), CPU)

@@ -7,8 +7,8 @@ pytest.importorskip("cuda.tile")
 
 from mambatile.runtime.launch import Gpu, StandIn, standing_in
 from mambatile.runtime.tuning import records
-from mambatile.ssd.space import THREE_KERNEL
 from mambatile.ssd.three_kernel import Config
+from mambatile.ssd.tuning.spaces import SPACES
 from mambatile_reference.peers import TILEGYM
 from mambatile_reference.peers.tilegym import TileGymSpace
 from mambatile_suites import tuning
@@ -33,11 +33,11 @@ def test_a_peer_is_searched_at_three_lengths_for_each_dstate_and_at_the_model_sh
 
 def test_ours_is_searched_at_every_length_that_lacks_a_record():
     shape = shape_of(select("quick")[0])
-    record = records.Record(2048, THREE_KERNEL.policy(shape, H100), 1e-5, 1e-5)
-    records.write(records.cache_folder(), records.key_of(THREE_KERNEL, shape, H100), record)
-    assert lengths(THREE_KERNEL, "quick")[:2] == [[65536, 16384], [65536, 16384, 2048]]
-    assert lengths(THREE_KERNEL, "quick", force=True)[0] == [65536, 16384, 2048]
-    assert len(lengths(THREE_KERNEL, "published")[1]) == 9
+    record = records.Record(2048, SPACES["three-kernel"].policy(shape, H100), 1e-5, 1e-5)
+    records.write(records.cache_folder(), records.key_of(SPACES["three-kernel"], shape, H100), record)
+    assert lengths(SPACES["three-kernel"], "quick")[:2] == [[65536, 16384], [65536, 16384, 2048]]
+    assert lengths(SPACES["three-kernel"], "quick", force=True)[0] == [65536, 16384, 2048]
+    assert len(lengths(SPACES["three-kernel"], "published")[1]) == 9
 
 
 def test_cases_of_the_gradients_search_the_backward_pass_and_other_operators_have_nothing(monkeypatch):
@@ -52,7 +52,7 @@ def test_cases_of_the_gradients_search_the_backward_pass_and_other_operators_hav
 
 
 def test_the_search_tries_each_published_optimisation_both_ways():
-    families = THREE_KERNEL.families(shape_of(select("quick")[0]), H100)
+    families = SPACES["three-kernel"].families(shape_of(select("quick")[0]), H100)
     for kernel in ("fwd_pass_state", "compute_out"):
         candidates = [each for family in families for each in family[kernel]]
         assert {each["swap"] for each in candidates} == {False, True}

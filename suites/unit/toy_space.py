@@ -44,6 +44,9 @@ class ToySpace:
     def compilers(self):
         return {"toy": self.build}
 
+    def searchable(self):
+        return self
+
     @contextmanager
     def configured(self, configuration):
         def double(x):

@@ -1,15 +1,14 @@
 """The public function of the norm, and its registered operator."""
 
-from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
 from torch import Tensor
 
-from mambatile.norm import plain
-from mambatile.norm.problem import Problem
-from mambatile.runtime import registration
-from mambatile.runtime.backends import choose_backend
+from mambatile.norm import torch_backend
+from mambatile.norm.problem import NormProblem
+from mambatile.runtime.backends import TORCH, Backend, cutile_obstacle
+from mambatile.runtime.dispatch import Dispatcher
 
 
 def rmsnorm_fn(
@@ -36,45 +35,37 @@ def rmsnorm_fn(
     Returns:
         y, as x and contiguous.
     """
-    problem = Problem(x, weight, bias, z, eps, group_size, norm_before_gate)
+    y: Tensor = dispatch(x, (x, weight, bias, z, eps, group_size, norm_before_gate))
+    return y
+
+
+def _checked(*arguments: Any) -> NormProblem:
+    problem = NormProblem(*arguments)
     problem.check()
-    if registration.is_traced(x):
-        return _operator(*problem)[0]
-    if choose_backend(x.device, registration.transform_obstacle()) == "torch" or not x.numel():
-        return plain.forward(problem)
-    return _operator(*problem)[0] if registration.needs_gradients(x, weight, bias, z) else _kernel()(problem)
+    return problem
 
 
 @cache
-def _kernel() -> Callable[[Problem], Tensor]:
-    from mambatile.norm.policy import forward  # cuTile has no wheel for some platforms
+def _cutile() -> Any:
+    from mambatile.norm import policy  # cuTile has no wheel for some platforms
 
-    return forward
-
-
-def _run(*arguments: Any) -> Tensor:
-    problem = Problem(*arguments)
-    problem.check()
-    if choose_backend(problem.x.device, None) == "torch" or not problem.x.numel():
-        return plain.forward(problem)
-    return _kernel()(problem)
+    return policy
 
 
-def _gradients(result_gradients: Sequence[Tensor], wanted: Sequence[int], *arguments: Any) -> list[Tensor]:
-    problem = Problem(*arguments)
-    if choose_backend(problem.x.device, None) == "torch" or not problem.x.numel():
-        return _recomputed(result_gradients, wanted, *arguments)
-    from mambatile.norm.policy import backward
-
-    return backward(problem, result_gradients[0], wanted)
-
-
-_recomputed: Callable[..., list[Tensor]] = registration.by_recomputing(lambda *values: plain.forward(Problem(*values)))
-_operator: Callable[..., tuple[Tensor]] = registration.define_differentiable(
+BACKENDS = [
+    Backend[NormProblem](
+        "cutile",
+        lambda problem: _cutile().forward(problem),
+        lambda problem, result_gradients, wanted: _cutile().backward(problem, result_gradients[0], wanted),
+        cutile_obstacle,
+    ),
+    Backend(TORCH, torch_backend.forward),
+]
+dispatch = Dispatcher(
     "rmsnorm_fn",
     "Tensor x, Tensor weight, Tensor? bias, Tensor? z, float eps, SymInt? group_size, bool norm_before_gate",
-    1,
-    lambda *values: (_run(*values),),
-    lambda x, *_: (x.new_empty(x.shape),),
-    _gradients,
+    _checked,
+    BACKENDS,
+    lambda x, *rest: (_checked(x, *rest).x.new_empty(x.shape),),
+    results=1,
 )

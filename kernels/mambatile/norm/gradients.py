@@ -14,7 +14,7 @@ from typing import NamedTuple
 import cuda.tile as ct
 from torch import Tensor
 
-from mambatile.norm.problem import Problem, Shape
+from mambatile.norm.problem import NormProblem, Shape
 from mambatile.norm.rms_norm import GATE_FIRST, GATE_LAST, UNGATED, Config, Index, first_piece, gate_of
 from mambatile.runtime.activations import sigmoid
 from mambatile.runtime.launch import Launch
@@ -136,7 +136,7 @@ def wide_rms_norm_gradients(
         write_sums(dweight, dbias, (part, group, columns((1, G, W), V) + i * W), sums, BIAS, RAGGED)
 
 
-def launch(problem: Problem, dy: Tensor, found: Gradients, shape: Shape, config: Config) -> Launch:
+def launch(problem: NormProblem, dy: Tensor, found: Gradients, shape: Shape, config: Config) -> Launch:
     x, weight, bias, z, eps, _, _ = problem
     rows, groups, width = sizes = shape[:3]
     R, G, W = config.rows, config.groups, config.piece

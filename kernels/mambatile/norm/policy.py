@@ -8,20 +8,20 @@ import torch
 from torch import Tensor
 
 from mambatile.norm import gradients
-from mambatile.norm.problem import Problem, Shape
+from mambatile.norm.problem import NormProblem, Shape
 from mambatile.norm.rms_norm import MOST_HELD, Config, launch
-from mambatile.runtime.arguments import covering
+from mambatile.runtime.arguments import next_power_of_2
 from mambatile.runtime.launch import Gpu, gpu_of, run
 
 
-def forward(problem: Problem) -> Tensor:
+def forward(problem: NormProblem) -> Tensor:
     x, shape = problem.x, problem.shape
     y, device = torch.empty_like(x, memory_format=torch.contiguous_format), x.device
     run([launch(problem, y, shape, built_in(shape, gpu_of(device)))], device)
     return y
 
 
-def backward(problem: Problem, dy: Tensor, wanted: Sequence[int]) -> list[Tensor]:
+def backward(problem: NormProblem, dy: Tensor, wanted: Sequence[int]) -> list[Tensor]:
     """The gradients of the arguments at these positions."""
     x, _, bias, z, *_ = problem
     shape = problem.shape
@@ -76,7 +76,7 @@ def built_in(shape: Shape, gpu: Gpu) -> Config:
 
 def piece_of(width: int) -> int:
     """The widest of the tiles that pad a group least, in at most eight pieces."""
-    whole = covering(width)
+    whole = next_power_of_2(width)
     tiles = [whole] + [whole // parts for parts in (2, 4, 8) if whole // parts >= 64]
     return min(tiles, key=lambda tile: -(-width // tile) * tile)
 

@@ -20,7 +20,7 @@ class Shape(NamedTuple):
     dtype: torch.dtype
 
 
-class Problem(NamedTuple):
+class NormProblem(NamedTuple):
     x: Tensor
     weight: Tensor
     bias: Tensor | None
@@ -41,6 +41,10 @@ class Problem(NamedTuple):
         if groups == 1 and x.ndim > 2 and not (x.is_contiguous() and (z is None or z.is_contiguous())):
             groups = x.shape[-2]  # the heads of a slice of a projection: merging them with the rows would take a copy
         return Shape(x.numel() // (groups * width), groups, width, x.dtype)
+
+    @property
+    def is_empty(self) -> bool:
+        return not self.x.numel()
 
     def check(self) -> None:
         x, weight, bias, z, eps, group_size, _ = self

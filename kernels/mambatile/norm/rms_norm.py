@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import cuda.tile as ct
 from torch import Tensor
 
-from mambatile.norm.problem import Problem, Shape
+from mambatile.norm.problem import NormProblem, Shape
 from mambatile.runtime.activations import silu
 from mambatile.runtime.launch import Launch
 from mambatile.runtime.streaming import ABSENT, Bool, Int, columns, read, vector_size, write
@@ -91,11 +91,11 @@ def wide_rms_norm(
         write(y, (row, group, column + i * W), a * scale + b, RAGGED)
 
 
-def gate_of(problem: Problem) -> int:
+def gate_of(problem: NormProblem) -> int:
     return UNGATED if problem.z is None else GATE_LAST if problem.norm_before_gate else GATE_FIRST
 
 
-def launch(problem: Problem, y: Tensor, shape: Shape, config: Config) -> Launch:
+def launch(problem: NormProblem, y: Tensor, shape: Shape, config: Config) -> Launch:
     x, weight, bias, z, eps, _, _ = problem
     rows, groups, width = sizes = shape[:3]
     R, G, W = config.rows, config.groups, config.piece

@@ -40,6 +40,6 @@ def expect(
     raise ValueError(f"{name} is on {tensor.device}, but x is on {device}. Move them to one device.")
 
 
-def covering(size: int) -> int:
+def next_power_of_2(size: int) -> int:
     """The smallest power of two that is at least `size`, as a tile's sizes must be."""
     return 1 << (size - 1).bit_length()

@@ -1,17 +1,23 @@
-"""Which backend serves a call."""
+"""Backends, and the choice of the one that serves a call."""
 
 import os
 import warnings
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from contextvars import Context, ContextVar, copy_context
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
 import torch
+from torch import Tensor
 
 from mambatile.runtime import toolchain
 from mambatile.runtime.launch import gpu_of, stand_in_for
 from mambatile.runtime.scoped import setting
 
 NAMES = ("auto", "cutile", "three-kernel", "fused", "torch")
+TORCH = "torch"
+P = TypeVar("P")  # an operator's problem: one call's checked arguments
 
 _chosen: ContextVar[str | None] = ContextVar("backend", default=None)
 _warned: set[str] = set()
@@ -25,27 +31,44 @@ class FallbackWarning(UserWarning):
     """`auto` served a CUDA tensor with PyTorch instead of the cuTile kernels."""
 
 
+@dataclass(frozen=True)
+class Backend(Generic[P]):
+    """One way to compute an operator. `unavailable` and `unsupported` each return a reason to decline, or None."""
+
+    name: str
+    forward: Callable[[P], Any]
+    # From the results' gradients and the positions of some arguments to those arguments' gradients.
+    # Without it, autograd goes through `forward`.
+    backward: Callable[[P, Sequence[Any], Sequence[int]], list[Tensor]] | None = None
+    unavailable: Callable[[torch.device], str | None] = lambda device: None
+    unsupported: Callable[[P], str | None] = lambda problem: None
+
+
 def backend(name: str) -> AbstractContextManager[None]:
     """Use this backend on this thread, whatever MAMBATILE_BACKEND says. Every name but `auto` runs or raises."""
     return setting(_chosen, _known(name, "backend"))
 
 
-def choose_backend(device: torch.device, unsupported: str | None) -> str:
-    """Any name but `auto`. `unsupported` is the reason why the cuTile kernels cannot take these arguments, if any."""
-    name = _asked_for()
-    if name == "torch":
-        return "torch"
-    obstacle = _obstacle(device)
-    reason = obstacle or unsupported
-    if not reason:
-        return "cutile" if name == "auto" else name
-    if name != "auto":
-        error = BackendUnavailableError if obstacle else NotImplementedError
-        raise error(f'The backend "{name}" cannot serve this call: {reason} The backend "torch" can.')
-    if device.type == "cuda" and reason not in _warned:
-        _warned.add(reason)
-        warnings.warn(f"mambatile is using its slow PyTorch backend: {reason}", FallbackWarning, stacklevel=3)
-    return "torch"
+def choose(backends: Mapping[str, Backend[P]], problem: P, device: torch.device, only_torch: str | None) -> Backend[P]:
+    """Return the backend that was asked for, or for `auto` the first that accepts the call.
+
+    An operator that lacks a named set of kernels runs its `cutile` backend. `only_torch` is the reason, if any, why no
+    kernel can take this call.
+    """
+    name, declined = _asked_for(), None
+    for each in backends.values() if name == "auto" else [backends.get(name) or backends["cutile"]]:
+        obstacle = each.unavailable(device)
+        reason = obstacle or each.unsupported(problem) or (only_torch if each.name != TORCH else None)
+        if not reason:
+            break
+        if name != "auto":
+            error = BackendUnavailableError if obstacle else NotImplementedError
+            raise error(f'The backend "{name}" cannot serve this call: {reason} The backend "torch" can.')
+        declined = reason
+    if declined and each.name == TORCH and device.type == "cuda" and declined not in _warned:
+        _warned.add(declined)
+        warnings.warn(f"mambatile is using its slow PyTorch backend: {declined}", FallbackWarning, stacklevel=4)
+    return each
 
 
 def frozen_choices() -> Context:
@@ -58,7 +81,8 @@ def _asked_for() -> str:
     return _chosen.get() or _known(os.environ.get("MAMBATILE_BACKEND") or "auto", "MAMBATILE_BACKEND")
 
 
-def _obstacle(device: torch.device) -> str | None:
+def cutile_obstacle(device: torch.device) -> str | None:
+    """Return why cuTile kernels cannot run on this device: their backends' `unavailable`."""
     if stand_in_for(device):
         return None
     if device.type != "cuda":
@@ -67,7 +91,7 @@ def _obstacle(device: torch.device) -> str | None:
     return str(problem) if problem else None
 
 
-def gpu_obstacle(device: torch.device) -> toolchain.Problem | None:
+def gpu_obstacle(device: torch.device) -> toolchain.SetupFault | None:
     """Return why cuTile cannot run on this CUDA device, if anything keeps it from that."""
     arch, index = gpu_of(device).arch, torch.cuda.current_device() if device.index is None else device.index
     if (problem := toolchain.obstacle(arch)) or index == 0:

@@ -8,9 +8,9 @@ import ctypes
 import sys
 from dataclasses import dataclass
 
-from mambatile.runtime.problem import Problem
+from mambatile.runtime.setup_fault import SetupFault
 
-__all__ = ["Card", "Driver", "Problem", "driver_problem", "find_driver"]
+__all__ = ["Card", "Driver", "SetupFault", "driver_problem", "find_driver"]
 
 NEEDED_CUDA = (13, 0)
 NEEDED_BRANCH = 580  # the first driver branch with CUDA 13
@@ -51,19 +51,19 @@ def find_driver() -> Driver | None:
     return Driver(_version(), release, [], None if result == NO_DEVICE else error)
 
 
-def driver_problem(driver: Driver | None) -> Problem | None:
+def driver_problem(driver: Driver | None) -> SetupFault | None:
     """Why this driver cannot run CUDA 13 code on its GPUs. Having no driver, or no visible GPU, is no problem."""
     if driver is None:
         return None
     without = "To work without the GPU, set CUDA_VISIBLE_DEVICES=-1."
     if driver.error:
-        return Problem(
+        return SetupFault(
             f"The NVIDIA driver {driver.version} does not start CUDA ({driver.error}). The usual cause is an upgrade "
             f"whose kernel module is not loaded yet. {without}",
             "shutdown /r" if sys.platform == "win32" else "sudo reboot",
         )
     if driver.cards and driver.cuda < NEEDED_CUDA:
-        return Problem(
+        return SetupFault(
             f"The NVIDIA driver {driver.version} runs CUDA {driver.cuda[0]}.{driver.cuda[1]} at most, and cuTile needs "
             f"CUDA {NEEDED_CUDA[0]}: driver {NEEDED_BRANCH} or newer, installed on the host. {without}",
             "start https://www.nvidia.com/drivers"

@@ -36,7 +36,7 @@ def is_traced(x: Tensor) -> bool:
 
 
 def transform_obstacle() -> str | None:
-    """For `choose_backend`. A kernel cannot read a transform's tensors, and would drop a tangent without a word."""
+    """Return why only the `torch` backend can run: a kernel cannot read a transform's tensors, and drops tangents."""
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return "the cuTile kernels do not run under torch.func's transforms or forward-mode differentiation."
     return None
@@ -47,8 +47,8 @@ def is_operator(function: object) -> bool:
     return isinstance(function, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
 
 
-def needs_gradients(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+def needs_gradients(*arguments: Any) -> bool:
+    return torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)
 
 
 def define(name: str, arguments: str, results: str, run: Function, fake: Function) -> Function:

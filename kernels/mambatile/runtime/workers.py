@@ -5,6 +5,7 @@ one call nor survive a dead worker.
 """
 
 import contextlib
+import enum
 import importlib
 import os
 import pickle
@@ -27,12 +28,20 @@ DEATH = 0  # in place of a call's number
 EXIT_SECONDS = 30.0
 
 
-class WorkerError(Exception):
-    """A call raised, crashed its process or ran out of time. `log` is what it printed."""
+class Ending(enum.Enum):
+    RAISED = enum.auto()
+    CRASHED = enum.auto()
+    KILLED = enum.auto()  # by the system, as when the host's memory runs out
+    TIMEOUT = enum.auto()
 
-    def __init__(self, reason: str, log: str) -> None:
+
+class WorkerError(Exception):
+    """A call raised, lost its process or ran out of time. `log` is what it printed."""
+
+    def __init__(self, reason: str, log: str, ending: Ending = Ending.RAISED, exception: str | None = None) -> None:
         super().__init__(reason)
-        self.reason, self.log = reason, log
+        self.reason, self.log, self.ending = reason, log, ending
+        self.exception = exception  # the name of the class that was raised
 
 
 def usable_cores() -> int:
@@ -74,12 +83,15 @@ class Worker:
                 number, error, result = pickle.load(process.stdout)
         except (EOFError, OSError, pickle.UnpicklingError):
             self.stop()
-            reason = f"no answer within {timeout:g} s" if late.is_set() else f"crashed ({_cause(process.returncode)})"
-            raise WorkerError(reason, self._printed()) from None
+            if late.is_set():
+                raise WorkerError(f"no answer within {timeout:g} s", self._printed(), Ending.TIMEOUT) from None
+            raise self._death(process.returncode) from None
         finally:
             alarm.cancel()
+        if number == DEATH:
+            raise self._death(result)
         if error:
-            raise WorkerError(error, self._printed())
+            raise WorkerError(f"{error}: {result}".strip(), self._printed(), exception=error)
         return cast("Result", result)
 
     def renew(self) -> None:
@@ -117,6 +129,10 @@ class Worker:
             env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"},
             start_new_session=True,  # so that a hung compiler dies with its worker
         )
+
+    def _death(self, returncode: int) -> WorkerError:
+        ending = Ending.KILLED if sys.platform != "win32" and returncode == -signal.SIGKILL else Ending.CRASHED
+        return WorkerError(f"crashed ({_cause(returncode)})", self._printed(), ending)
 
     def _printed(self) -> str:
         self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - LOG_TAIL))
@@ -180,7 +196,7 @@ def serve(preload: str | None) -> None:
             answer = pickle.dumps((number, None, function(*arguments)))
         except Exception as error:
             traceback.print_exc()
-            answer = pickle.dumps((number, f"{type(error).__name__}: {error}".strip(), None))
+            answer = pickle.dumps((number, type(error).__name__, str(error)))
         sys.stdout.flush()
         sys.stderr.flush()
         answers.write(answer)
@@ -194,9 +210,9 @@ def _fork_after_each_death(answers: IO[bytes]) -> None:
     while requests.poll()[0][1] & select.POLLIN:  # anything else means that the parent has gone
         if not (fork := os.fork()):
             return
-        cause = _cause(os.waitstatus_to_exitcode(os.waitpid(fork, 0)[1]))
+        returncode = os.waitstatus_to_exitcode(os.waitpid(fork, 0)[1])
         with contextlib.suppress(BrokenPipeError):
-            answers.write(pickle.dumps((DEATH, f"crashed ({cause})", None)))
+            answers.write(pickle.dumps((DEATH, None, returncode)))
             answers.flush()
     os._exit(0)
 

@@ -5,10 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from mambatile.runtime.backends import choose_backend
-from mambatile.runtime.registration import is_traced, needs_gradients, transform_obstacle
-from mambatile.ssd import dispatch
-from mambatile.ssd.problem import Problem
+from mambatile.ssd.backends import dispatch
 
 
 def mamba_chunk_scan_combined(
@@ -58,16 +55,6 @@ def mamba_chunk_scan_combined(
         raise ValueError("cu_seqlens is None, but return_varlen_states needs it.")
     ends = cu_seqlens if return_varlen_states else None
     arguments = (x, dt, A, B, C, chunk_size, D, z, dt_bias, initial_states, seq_idx, ends, bool(dt_softplus), dt_limit)
-
-    result: tuple[Tensor, Tensor, Tensor | None]
-    if is_traced(x):
-        result = dispatch.operator(*arguments)
-    else:
-        problem = Problem(*arguments)
-        name = choose_backend(x.device, transform_obstacle())
-        differentiated = name != "torch" and needs_gradients(x, dt, A, B, C, D, z, dt_bias, initial_states)
-        result = dispatch.operator(*arguments) if differentiated else dispatch.forward(problem, name)
-
-    out, final_states, varlen_states = result
+    out, final_states, varlen_states = dispatch(x, arguments)
     states = [final_states] * bool(return_final_states) + [varlen_states] * bool(return_varlen_states)
     return (out, *states) if states else out

@@ -9,9 +9,9 @@ import cuda.tile as ct
 
 from mambatile.runtime.launch import Launch
 from mambatile.ssd.packing import number_sequences, state_share, store_marks
-from mambatile.ssd.problem import Problem
+from mambatile.ssd.problem import ScanProblem
 from mambatile.ssd.steps import LOG_DECAY, SHARE, STEP, WEIGHT, steps_and_sums, weights
-from mambatile.ssd.tiles import Bool, Int, count, optional
+from mambatile.ssd.tiles import Bool, Int, cdiv, optional
 from mambatile.ssd.workspace import Workspace
 
 
@@ -41,7 +41,7 @@ def chunk_cumsum(
         store_marks(marks, row, sequence)
 
 
-def launch(problem: Problem, work: Workspace, config: CumsumConfig) -> Launch:
+def launch(problem: ScanProblem, work: Workspace, config: CumsumConfig) -> Launch:
     shape = problem.shape
     inputs = (problem.dt, problem.A, optional(problem.dt_bias), optional(problem.seq_idx))
     arrays = (*inputs, work.tokens, optional(work.marks))
@@ -52,5 +52,5 @@ def launch(problem: Problem, work: Workspace, config: CumsumConfig) -> Launch:
         work.tokens.shape[2] > SHARE,
     )
     arguments = (*arrays, *map(float, problem.dt_limit), work.chunks, work.chunk, config.heads, *options)
-    blocks = shape.batch * work.chunks * count(shape.heads, config.heads)
+    blocks = shape.batch * work.chunks * cdiv(shape.heads, config.heads)
     return Launch(chunk_cumsum, (blocks,), arguments, config.occupancy)

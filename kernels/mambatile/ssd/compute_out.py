@@ -27,7 +27,7 @@ from mambatile.ssd.tiles import (
     across,
     add_dots,
     by_token,
-    count,
+    cdiv,
     exact,
     fit,
     operand,
@@ -92,12 +92,12 @@ def launch(
     shape: Shape, operands: Operands, work: Workspace, states: Tensor, out: Tensor, config: OutConfig, gpu: Gpu
 ) -> Launch:
     P, N = fit(config.headdim_tile, shape.headdim), fit(config.dstate_tile, shape.dstate)
-    pieces = shape.batch * work.chunks * shape.heads * count(shape.headdim, P)
+    pieces = shape.batch * work.chunks * shape.heads * cdiv(shape.headdim, P)
     blocks = min(pieces, config.occupancy * gpu.multiprocessors) if config.persistent else pieces
 
     D, z, marks = map(tiles.optional, (operands.D, operands.z, work.marks))
     arrays = (operands.x, operands.B, operands.C, D, z, work.tokens, marks, states, out)
-    sizes = (pieces, work.chunks, shape.heads // shape.groups, work.chunk, P, N, count(shape.dstate, N))
+    sizes = (pieces, work.chunks, shape.heads // shape.groups, work.chunk, P, N, cdiv(shape.dstate, N))
     options = (operands.D is not None, operands.z is not None, work.marks is not None, operands.reverse)
     arguments = (*arrays, *sizes, *options, config.swap, config.persistent, config.latency)
     return Launch(compute_out, (blocks,), arguments, config.occupancy, config.warps)

@@ -11,7 +11,7 @@ from mambatile.runtime.replay import Replay
 from mambatile.ssd import three_kernel
 from mambatile.ssd.fused import backend as fused
 from mambatile.ssd.policy import AnyConfig
-from mambatile.ssd.problem import Problem, Result
+from mambatile.ssd.problem import Result, ScanProblem
 from mambatile.ssd.space import config_for
 from mambatile.ssd.wide import PER_ROW, is_wide, problem_row, row
 
@@ -22,7 +22,7 @@ _inputs = attrgetter(*PER_ROW, "A", "D", "dt_bias")
 _replays: dict[tuple[Any, ...], Replay] = {}
 
 
-def forward(problem: Problem, backend: str) -> Result:
+def forward(problem: ScanProblem, backend: str) -> Result:
     shape, device, inputs = problem.shape, problem.x.device, _inputs(problem)
     gpu = launch.gpu_of(device)
     config = config_for(backend, shape, gpu, device)
@@ -47,14 +47,14 @@ def forward(problem: Problem, backend: str) -> Result:
     return result
 
 
-def _allocate(problem: Problem) -> Result:
+def _allocate(problem: ScanProblem) -> Result:
     x, (batch, _, heads, _, headdim, dstate, *_) = problem.x, problem.shape
     ends, state = problem.cu_seqlens, (heads, headdim, dstate)
     varlen_states = None if ends is None else x.new_empty((len(ends) - 1, *state))
     return Result(x.new_empty(x.shape), x.new_empty((batch, *state), dtype=torch.float32), varlen_states)
 
 
-def _launches(problem: Problem, result: Result, config: AnyConfig, gpu: launch.Gpu) -> list[launch.Launch]:
+def _launches(problem: ScanProblem, result: Result, config: AnyConfig, gpu: launch.Gpu) -> list[launch.Launch]:
     if problem.cu_seqlens is not None and problem.seq_idx is None:
         problem = replace(problem, seq_idx=problem.x.new_zeros((1, problem.shape.length), dtype=torch.int32))
     if isinstance(config, fused.Config):
@@ -62,7 +62,7 @@ def _launches(problem: Problem, result: Result, config: AnyConfig, gpu: launch.G
     return three_kernel.launches(problem, result, config, gpu)
 
 
-def _row_by_row(problem: Problem, config: AnyConfig, gpu: launch.Gpu) -> Result:
+def _row_by_row(problem: ScanProblem, config: AnyConfig, gpu: launch.Gpu) -> Result:
     result = _allocate(problem)
     for index in range(problem.shape.batch):
         part = result._replace(out=row(result.out, index), final_states=row(result.final_states, index))

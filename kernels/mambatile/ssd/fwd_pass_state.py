@@ -17,7 +17,7 @@ from mambatile.runtime.launch import Launch
 from mambatile.ssd.packing import load_marks, state_share
 from mambatile.ssd.problem import Shape
 from mambatile.ssd.steps import LOG_DECAY, SHARE, WEIGHT
-from mambatile.ssd.tiles import Bool, Int, count, fit, hint, operand, optional, oriented, per_token, rows, state_tile
+from mambatile.ssd.tiles import Bool, Int, cdiv, fit, hint, operand, optional, oriented, per_token, rows, state_tile
 from mambatile.ssd.workspace import Operands, Workspace
 
 TAIL = 32  # tokens; no chunk is shorter
@@ -75,7 +75,7 @@ def launch(
     shape: Shape, operands: Operands, work: Workspace, states: Tensor, final: Tensor, config: StateConfig
 ) -> Launch:
     P, N = fit(config.headdim_tile, shape.headdim), fit(config.dstate_tile, shape.dstate)
-    blocks = shape.batch * shape.heads * count(shape.headdim, P) * count(shape.dstate, N)
+    blocks = shape.batch * shape.heads * cdiv(shape.headdim, P) * cdiv(shape.dstate, N)
     marks, initial = optional(work.marks), optional(operands.initial)
     arrays = (operands.x, operands.B, work.tokens, marks, initial, states, final)
     options = (operands.initial is not None, work.marks is not None, operands.reverse, config.swap, config.latency)

@@ -19,7 +19,7 @@ from mambatile.ssd.fused.workspace import L
 from mambatile.ssd.fwd_pass_state import StateConfig
 from mambatile.ssd.problem import Shape
 from mambatile.ssd.three_kernel import Config, Layout
-from mambatile.ssd.tiles import count
+from mambatile.ssd.tiles import cdiv
 
 AnyConfig = Config | fused.Config
 
@@ -41,7 +41,7 @@ def choices(shape: Shape, gpu: Gpu) -> list[AnyConfig]:
 
     The number of segments is no part of what is compiled. Three of them stand for any.
     """
-    batches = range(1, count(128 * gpu.multiprocessors, shape.dstate) + 2)  # up to more blocks than fit at once
+    batches = range(1, cdiv(128 * gpu.multiprocessors, shape.dstate) + 2)  # up to more blocks than fit at once
     sizes = (shape._replace(batch=batch, heads=1, groups=1) for batch in batches)
     found: list[AnyConfig] = [three_kernels(each, gpu) for each in sizes]
     for walker, cuts in product(fused_policy.walkers(shape, gpu), (Cuts(), *(Cuts(3, join) for join in JOINS))):
@@ -51,7 +51,7 @@ def choices(shape: Shape, gpu: Gpu) -> list[AnyConfig]:
 
 def _three_kernel_time(shape: Shape, gpu: Gpu) -> float:
     """For dstate 256 on an H100, in the microseconds and chunks of `fused.policy`."""
-    chunks = count(shape.length, L)
+    chunks = cdiv(shape.length, L)
     load = _state_columns(shape) // shape.dstate * chunks / gpu.multiprocessors
     return 17 + max(1.5 * load, 0.35 * chunks) + (2.5 if shape.gated else 2.0) * load
 
@@ -98,4 +98,4 @@ def _state_tile(shape: Shape, gpu: Gpu) -> int:
 
 def _state_columns(shape: Shape) -> int:
     """Of all states together, in columns of 64 elements."""
-    return shape.batch * shape.heads * count(shape.headdim, 64) * shape.dstate
+    return shape.batch * shape.heads * cdiv(shape.headdim, 64) * shape.dstate

@@ -27,6 +27,16 @@ class Shape(NamedTuple):
     gated: bool  # z is given
     chunk_size: int  # a hint to our kernels, a parameter of the peers'
 
+    @property
+    def kind(self) -> str:
+        """Return the shape as tuning records name it: without the length and the chunk size."""
+        sizes = f"b{self.batch}-h{self.heads}-g{self.groups}-p{self.headdim}-n{self.dstate}"
+        return f"{sizes}-{str(self.dtype).removeprefix('torch.')}{'-z' * self.gated}"
+
+    @property
+    def gradient_kind(self) -> str:
+        return f"{self.kind}-grad"
+
 
 class Result(NamedTuple):
     out: Tensor
@@ -35,7 +45,7 @@ class Result(NamedTuple):
 
 
 @dataclass(slots=True)
-class Problem:
+class ScanProblem:
     """Nothing changes it. It is not frozen only because that would cost each call several microseconds."""
 
     x: Tensor
@@ -85,6 +95,10 @@ class Problem:
         self.shape = Shape(batch, length, heads, groups, headdim, dstate, dtype, self.z is not None, self.chunk_size)
         if self.cu_seqlens is not None:
             self._check_boundaries(self.cu_seqlens)
+
+    @property
+    def is_empty(self) -> bool:
+        return 0 in self.shape[:6]
 
     def boundaries(self) -> list[int]:
         """cu_seqlens, checked. On a GPU this waits for the device."""

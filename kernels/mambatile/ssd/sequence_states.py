@@ -16,9 +16,9 @@ from torch import Tensor
 
 from mambatile.runtime.launch import Gpu, Launch
 from mambatile.ssd.packing import count_ended, rises, state_share
-from mambatile.ssd.problem import Problem
+from mambatile.ssd.problem import ScanProblem
 from mambatile.ssd.steps import LOG_DECAY, STEP
-from mambatile.ssd.tiles import Bool, Int, count, exp2, fit, operand, per_token, rows, state_tile
+from mambatile.ssd.tiles import Bool, Int, cdiv, exp2, fit, operand, per_token, rows, state_tile
 
 OCCUPANCY = 2
 LATENCY = 2
@@ -70,12 +70,12 @@ def sequence_states(
         ct.store(states, (number, head, p, n), state.astype(states.dtype).reshape((1, 1, P, N)))
 
 
-def launches(problem: Problem, chunks: Chunks, states: Tensor, gpu: Gpu) -> list[Launch]:
+def launches(problem: ScanProblem, chunks: Chunks, states: Tensor, gpu: Gpu) -> list[Launch]:
     if not len(states):
         return []
     shape, L = problem.shape, chunks.tokens.shape[3]
     P, N = fit(64, shape.headdim), fit(128 if problem.x.itemsize * L <= 128 else 64, shape.dstate)
-    pieces = shape.heads * count(shape.headdim, P) * count(shape.dstate, N)
+    pieces = shape.heads * cdiv(shape.headdim, P) * cdiv(shape.dstate, N)
     grid = (len(states), max(1, min(pieces, OCCUPANCY * gpu.multiprocessors // len(states))))
     arguments = (problem.x, problem.B, problem.cu_seqlens, states, *chunks, L, P, N)
     return [Launch(sequence_states, grid, arguments, OCCUPANCY)]

@@ -1,35 +1,32 @@
 """The candidates of the cuTile backends, and the choice of the configuration that a call runs."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import asdict, dataclass
 from itertools import product
 from pathlib import Path
-from typing import Any
+from pkgutil import resolve_name
+from typing import Any, cast
 
 import torch
 
-from mambatile.runtime import activations
-from mambatile.runtime.backends import backend
+from mambatile.runtime import activations, toolchain
 from mambatile.runtime.launch import Gpu
 from mambatile.runtime.scoped import setting
 from mambatile.runtime.tuning.choice import tuned_configuration
-from mambatile.runtime.tuning.space import Configuration, Family
+from mambatile.runtime.tuning.space import Configuration, Family, Space
 from mambatile.ssd import policy, three_kernel
-from mambatile.ssd.api import mamba_chunk_scan_combined
 from mambatile.ssd.chunk_cumsum import CumsumConfig
 from mambatile.ssd.compute_out import OutConfig
-from mambatile.ssd.exam import ScanExam
 from mambatile.ssd.fused import backend as fused
-from mambatile.ssd.fused.gains import GainConfig
 from mambatile.ssd.fused.policy import ways_to_cut
+from mambatile.ssd.fused.segment_states import GainConfig
 from mambatile.ssd.fused.walk import WalkConfig
 from mambatile.ssd.fwd_pass_state import StateConfig
 from mambatile.ssd.policy import AnyConfig
 from mambatile.ssd.problem import Shape
 from mambatile.ssd.three_kernel import Layout
-from mambatile.ssd.tiles import count, fit
+from mambatile.ssd.tiles import cdiv, fit
 
 CHUNKS = (128, 64)
 
@@ -45,7 +42,7 @@ def config_for(name: str, shape: Shape, gpu: Gpu, device: torch.device) -> AnyCo
     config = _fixed.get()
     if config and name in ("cutile", "fused" if isinstance(config, fused.Config) else "three-kernel"):
         return config
-    tuned = tuned_configuration(SPACES[name], shape, gpu, device) if device.type == "cuda" else None
+    tuned = tuned_configuration(CANDIDATES[name], shape, gpu, device) if device.type == "cuda" else None
     return config_from(tuned) if tuned else policy.built_in(name, shape, gpu)
 
 
@@ -54,14 +51,20 @@ def config_from(configuration: Configuration) -> AnyConfig:
 
 
 @dataclass(frozen=True)
-class BackendSpace(ScanExam):
-    """`cutile` has the candidates of both the others."""
+class BackendCandidates:
+    """One backend's candidates. `cutile` has those of both the others."""
 
     backend: str
 
     @property
     def name(self) -> str:
         return "mambatile" if self.backend == "cutile" else f"mambatile-{self.backend}"
+
+    def kind(self, shape: Shape) -> str:
+        return shape.kind
+
+    def compilers(self) -> dict[str, str]:
+        return toolchain.cutile_builds()
 
     def families(self, shape: Shape, gpu: Gpu) -> list[Family]:
         three = [three_kernel_family(chunk, shape) for chunk in CHUNKS if self.backend != "fused"]
@@ -73,10 +76,8 @@ class BackendSpace(ScanExam):
     def sources(self) -> list[Path]:
         return [*sorted(Path(__file__).parent.rglob("*.py")), Path(activations.__file__)]
 
-    @contextmanager
-    def configured(self, configuration: Configuration) -> Iterator[Callable[..., Any]]:
-        with backend(self.backend), fixed(config_from(configuration)):
-            yield mamba_chunk_scan_combined
+    def searchable(self) -> Space:
+        return cast("Space", resolve_name("mambatile.ssd.tuning.spaces:SPACES")[self.backend])
 
 
 def three_kernel_family(chunk: int, shape: Shape) -> Family:
@@ -103,7 +104,7 @@ def three_kernel_family(chunk: int, shape: Shape) -> Family:
 def _fused_family(occupancy: int, shape: Shape, gpu: Gpu) -> Family:
     """Two blocks share a multiprocessor's registers only up to 128 columns, and tf32 operands take twice the room."""
     widest = fit((256 if shape.dtype == torch.bfloat16 else 128) // occupancy, shape.dstate)
-    walks = shape.batch * shape.heads * count(shape.headdim, 64)
+    walks = shape.batch * shape.heads * cdiv(shape.headdim, 64)
     cuts = list(ways_to_cut(walks, occupancy * gpu.multiprocessors))
     # Each kernel's candidates are timed beside the others' first ones, so the first cuts should fill the GPU.
     cuts.sort(key=lambda each: abs(each.segments * walks - occupancy * gpu.multiprocessors))
@@ -122,5 +123,4 @@ def as_family(candidates: dict[str, list[Any]]) -> Family:
     return {kernel: [asdict(each) for each in dict.fromkeys(configs)] for kernel, configs in candidates.items()}
 
 
-SPACES = {name: BackendSpace(name) for name in ("cutile", "three-kernel", "fused")}
-THREE_KERNEL = SPACES["three-kernel"]
+CANDIDATES = {name: BackendCandidates(name) for name in ("cutile", "three-kernel", "fused")}

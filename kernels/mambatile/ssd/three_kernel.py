@@ -8,7 +8,7 @@ from mambatile.ssd import chunk_cumsum, compute_out, fwd_pass_state, sequence_st
 from mambatile.ssd.chunk_cumsum import CumsumConfig
 from mambatile.ssd.compute_out import OutConfig
 from mambatile.ssd.fwd_pass_state import StateConfig
-from mambatile.ssd.problem import Problem, Result
+from mambatile.ssd.problem import Result, ScanProblem
 from mambatile.ssd.steps import WEIGHT
 from mambatile.ssd.workspace import Operands, allocate, allocate_states
 
@@ -43,7 +43,7 @@ class Config:
         )
 
 
-def launches(problem: Problem, result: Result, config: Config, gpu: Gpu) -> list[Launch]:
+def launches(problem: ScanProblem, result: Result, config: Config, gpu: Gpu) -> list[Launch]:
     work = allocate(problem, config.layout.chunk, config.layout.head_major, values=WEIGHT + 1)
     shape, operands, states = problem.shape, Operands.of(problem), allocate_states(problem, work)
     three = [

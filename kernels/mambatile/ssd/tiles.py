@@ -21,7 +21,7 @@ def fit(tile: int, size: int) -> int:
     return min(tile, max(16, 1 << (size - 1).bit_length()))
 
 
-def count(size: int, tile: int) -> int:
+def cdiv(size: int, tile: int) -> int:
     """`ct.cdiv` for the host, where that one is slow."""
     return -(-size // tile)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from mambatile.ssd.problem import Problem, Shape
+from mambatile.ssd.problem import ScanProblem, Shape
 
 STRIDE_LIMIT = 2**31
 PER_ROW = ("x", "dt", "B", "C", "z", "initial_states", "seq_idx")
@@ -23,7 +23,7 @@ def row(tensor: Tensor, index: int) -> Tensor:
     return one.as_strided((1, *one.shape), (one.stride(0), *one.stride()))
 
 
-def problem_row(problem: Problem, index: int) -> Problem:
+def problem_row(problem: ScanProblem, index: int) -> ScanProblem:
     rows: dict[str, Any] = {name: row(each, index) for name in PER_ROW if (each := getattr(problem, name)) is not None}
     return replace(problem, **rows)
 

@@ -5,8 +5,8 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from mambatile.ssd.problem import Problem
-from mambatile.ssd.tiles import count, operand_dtype
+from mambatile.ssd.problem import ScanProblem
+from mambatile.ssd.tiles import cdiv, operand_dtype
 
 
 class Operands(NamedTuple):
@@ -21,7 +21,7 @@ class Operands(NamedTuple):
     reverse: bool = False
 
     @classmethod
-    def of(cls, problem: Problem) -> Self:
+    def of(cls, problem: ScanProblem) -> Self:
         return cls(problem.x, problem.B, problem.C, problem.D, problem.z, problem.initial_states)
 
 
@@ -32,10 +32,10 @@ class Workspace(NamedTuple):
     marks: Tensor | None  # [batch * chunk, token in the chunk], of packed sequences
 
 
-def allocate(problem: Problem, chunk: int, head_major: bool, values: int) -> Workspace:
+def allocate(problem: ScanProblem, chunk: int, head_major: bool, values: int) -> Workspace:
     batch, length, heads = problem.shape[:3]
     device = problem.x.device
-    chunks = count(length, chunk)
+    chunks = cdiv(length, chunk)
     if head_major:
         tokens = torch.empty(batch, heads, values, chunks * chunk, dtype=torch.float32, device=device)
     else:
@@ -45,7 +45,7 @@ def allocate(problem: Problem, chunk: int, head_major: bool, values: int) -> Wor
     return Workspace(chunk, chunks, tokens, marks)
 
 
-def allocate_states(problem: Problem, work: Workspace) -> Tensor:
+def allocate_states(problem: ScanProblem, work: Workspace) -> Tensor:
     """[batch * chunk, head, headdim, dstate]: one for each chunk."""
     batch, _, heads, _, headdim, dstate, dtype = problem.shape[:7]
     return problem.x.new_empty((batch * work.chunks, heads, headdim, dstate), dtype=operand_dtype(dtype))

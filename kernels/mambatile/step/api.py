@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
-from mambatile.runtime import registration
-from mambatile.runtime.backends import choose_backend
-from mambatile.step import plain
-from mambatile.step.problem import Problem
+from mambatile.runtime.backends import TORCH, Backend, cutile_obstacle
+from mambatile.runtime.dispatch import Dispatcher
+from mambatile.step import torch_backend
+from mambatile.step.problem import StepProblem
 
 
 def selective_state_update(
@@ -46,43 +46,36 @@ def selective_state_update(
     Returns:
         y, as x and contiguous. It requires no gradient: the step is not differentiable.
     """
-    problem = Problem(state, x, dt, A, B, C, D, z, dt_bias, dt_softplus, state_batch_indices)
+    problem = StepProblem(state, x, dt, A, B, C, D, z, dt_bias, dt_softplus, state_batch_indices)
     headless = getattr(state, "ndim", None) == 3
     if headless or getattr(B, "ndim", None) == 2:
         problem = problem.with_heads()
-    if registration.is_traced(x):
-        problem.check()
-        y = _operator(*problem)
-    else:
-        y = _run(problem)
+    y: Tensor = dispatch(problem.x, problem)
     return y.squeeze(1) if headless else y
 
 
-def _run(problem: Problem) -> Tensor:
+def _checked(*arguments: Any) -> StepProblem:
+    problem = StepProblem(*arguments)
     problem.check()
-    x, obstacle = problem.x, registration.transform_obstacle()
-    if choose_backend(x.device, obstacle) == "torch" or not (x.numel() and problem.state.numel()):
-        return plain.forward(problem)
-    return _kernel()(problem)
+    return problem
 
 
 @cache
-def _kernel() -> Callable[[Problem], Tensor]:
+def _kernel() -> Callable[[StepProblem], Tensor]:
     from mambatile.step.policy import forward  # cuTile has no wheel for some platforms
 
     return forward
 
 
-def _fake(state: Tensor, x: Tensor, *_: Any) -> Tensor:
-    return x.new_empty(x.shape)
-
-
-_operator: Callable[..., Tensor] = registration.define(
+BACKENDS = [
+    Backend[StepProblem]("cutile", lambda problem: _kernel()(problem), unavailable=cutile_obstacle),
+    Backend(TORCH, torch_backend.forward),
+]
+dispatch = Dispatcher(
     "selective_state_update",
     "Tensor(a!) state, Tensor x, Tensor dt, Tensor A, Tensor B, Tensor C, Tensor? D, Tensor? z, Tensor? dt_bias, "
     "bool dt_softplus, Tensor? state_batch_indices",
-    "Tensor",
-    lambda *arguments: _run(Problem(*arguments)),
-    _fake,
+    _checked,
+    BACKENDS,
+    lambda state, x, *rest: _checked(state, x, *rest).x.new_empty(x.shape),
 )
-registration.never_differentiate(_operator)

@@ -24,7 +24,7 @@ class Shape(NamedTuple):
     tied: bool  # A, dt and dt_bias hold one value for each head, so a head has one decay
 
 
-class Problem(NamedTuple):
+class StepProblem(NamedTuple):
     state: Tensor
     x: Tensor
     dt: Tensor
@@ -43,7 +43,7 @@ class Problem(NamedTuple):
         tied = not (down or across or self.dt.stride()[2] or (bias is not None and bias.stride()[1]))
         return Shape._make((*self.x.shape, state.shape[3], state.dtype, tied))
 
-    def with_heads(self) -> "Problem":
+    def with_heads(self) -> "StepProblem":
         """From Mamba-1's shapes, which lack the axis of heads and that of groups. Each tensor may have it or not."""
 
         def lifted(tensor: Any, axis: int, ndim: int) -> Any:
@@ -51,7 +51,11 @@ class Problem(NamedTuple):
 
         axes = ((1, 4), (1, 3), (1, 3), (0, 3), (1, 3), (1, 3), (0, 2), (1, 3), (0, 2))
         tensors = [lifted(tensor, *where) for tensor, where in zip(self[:9], axes, strict=True)]
-        return Problem._make((*tensors, *self[9:]))
+        return StepProblem._make((*tensors, *self[9:]))
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.x.numel() and self.state.numel())
 
     def check(self) -> None:
         state, x, dt, A, B, C, D, z, dt_bias, _, indices = self

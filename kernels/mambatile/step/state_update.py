@@ -15,10 +15,10 @@ import cuda.tile as ct
 from torch import Tensor
 
 from mambatile.runtime.activations import LOG2E, silu, softplus
-from mambatile.runtime.arguments import covering
+from mambatile.runtime.arguments import next_power_of_2
 from mambatile.runtime.launch import Launch
 from mambatile.runtime.streaming import ABSENT, Bool, Int, columns, read, vector_size, write
-from mambatile.step.problem import Problem, Shape
+from mambatile.step.problem import Shape, StepProblem
 
 NO_SKIP, SKIP_PER_HEAD, SKIP_PER_CHANNEL = range(3)
 
@@ -69,10 +69,10 @@ def state_update(
     write(y, (row, head, p), out, RAGGED)
 
 
-def launch(problem: Problem, y: Tensor, shape: Shape, config: Config) -> Launch:
+def launch(problem: StepProblem, y: Tensor, shape: Shape, config: Config) -> Launch:
     state, x, dt, A, B, C, D, z, dt_bias, dt_softplus, slots = problem
     batch, heads, headdim, dstate, _, tied = shape
-    P, N = config.channels, covering(dstate)
+    P, N = config.channels, next_power_of_2(dstate)
     parts, ragged = -(-headdim // P), headdim % P > 0 or dstate < N
     optional = [ABSENT if tensor is None else tensor for tensor in (D, z, dt_bias, slots)]
     sizes = (heads, heads // B.shape[1], parts, P, N, vector_size(state, B, C, None if tied else A))

@@ -6,8 +6,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from mambatile.norm import plain
-from mambatile.norm.problem import Problem
+from mambatile.norm import torch_backend
+from mambatile.norm.problem import NormProblem
 
 MOST_SHAPES = 4096
 
@@ -21,12 +21,12 @@ def rmsnorm_fn(
     group_size: int | None = None,
     norm_before_gate: bool = True,
 ) -> Tensor:
-    return _compiled()(Problem(x, weight, bias, z, eps, group_size, norm_before_gate))
+    return _compiled()(NormProblem(x, weight, bias, z, eps, group_size, norm_before_gate))
 
 
 @cache
-def _compiled() -> Callable[[Problem], Tensor]:
+def _compiled() -> Callable[[NormProblem], Tensor]:
     from torch._dynamo import config
 
     config.recompile_limit = config.accumulated_recompile_limit = MOST_SHAPES  # by default it stops at the ninth
-    return torch.compile(plain.forward, fullgraph=True, dynamic=False)
+    return torch.compile(torch_backend.forward, fullgraph=True, dynamic=False)

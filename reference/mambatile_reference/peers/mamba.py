@@ -20,9 +20,9 @@ import torch
 
 from mambatile.runtime.launch import Gpu
 from mambatile.runtime.tuning.space import Configuration, Family, Parameters
-from mambatile.ssd.backward.exam import GradientExam
-from mambatile.ssd.exam import ScanExam
 from mambatile.ssd.problem import Shape
+from mambatile.ssd.tuning.gradient_task import GradientTask
+from mambatile.ssd.tuning.task import ScanTask
 from mambatile_reference.peers.loading import bare_packages
 
 # Each pass's autotuned kernels, and the modules that hold them.
@@ -69,7 +69,7 @@ def forward(x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class MambaSpace(ScanExam):
+class MambaSpace(ScanTask):
     """The candidates of its own autotuner. Our tuner compiles them in parallel, and its winners can be replayed."""
 
     name = "mamba_ssm"
@@ -95,7 +95,7 @@ class MambaSpace(ScanExam):
 
 
 @dataclass(frozen=True)
-class MambaGradientSpace(MambaSpace, GradientExam):
+class MambaGradientSpace(MambaSpace, GradientTask):
     kernels: ClassVar = KERNELS
 
 

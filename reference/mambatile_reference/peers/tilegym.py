@@ -19,9 +19,9 @@ from mambatile.runtime import toolchain
 from mambatile.runtime.launch import Gpu
 from mambatile.runtime.registration import needs_gradients
 from mambatile.runtime.tuning.space import Configuration, Family, Parameters
-from mambatile.ssd.backward.exam import GradientExam
-from mambatile.ssd.exam import ScanExam
 from mambatile.ssd.problem import Shape
+from mambatile.ssd.tuning.gradient_task import GradientTask
+from mambatile.ssd.tuning.task import ScanTask
 from mambatile_reference.peers.loading import bare_packages
 
 # Its chunk is a tile size. Past the published 128, the chunk-by-chunk scores no longer fit in registers, so a
@@ -89,7 +89,7 @@ class _WithBackward(torch.autograd.Function):
 
 
 @dataclass(frozen=True)
-class TileGymSpace(ScanExam):
+class TileGymSpace(ScanTask):
     """Its own search space, whole, read from its own generators."""
 
     name = "tilegym"
@@ -123,7 +123,7 @@ class TileGymSpace(ScanExam):
 
 
 @dataclass(frozen=True)
-class TileGymGradientSpace(TileGymSpace, GradientExam):
+class TileGymGradientSpace(TileGymSpace, GradientTask):
     def families(self, shape: Shape, gpu: Gpu) -> list[Family]:
         [forward], module = super().families(shape, gpu), _kernels()
         headdim, dstate = shape.headdim, shape.dstate

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 
-from mambatile.runtime.workers import WorkerError
+from mambatile.runtime.workers import Ending, WorkerError
 from mambatile_suites.benchmarks import measure, store
 from mambatile_suites.benchmarks.job import Entry, Job
 from mambatile_suites.benchmarks.timer import Timer
@@ -157,7 +157,7 @@ def _is_wrong(result: Measurement | Skip | None) -> bool:
 
 
 def _casualty(entry: Entry, error: WorkerError, blamed: bool) -> Skip:
-    if "Killed" in error.reason:
+    if error.ending is Ending.KILLED:
         return Skip(
             *entry.pair, "out-of-memory", "the benchmark process was killed, as when the host's memory runs out"
         )

@@ -49,7 +49,7 @@ class Timer:
 def _import_ahead() -> None:
     import_module("mambatile_suites.benchmarks.measure")
     with contextlib.suppress(ImportError):  # not every platform has cuTile
-        import_module("mambatile.ssd.space")
+        import_module("cuda.tile")
 
 
 def _without_tuning(function: Callable[..., Result], *arguments: Any) -> Result:

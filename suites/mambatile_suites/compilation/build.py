@@ -46,7 +46,7 @@ def compile_all(source: Source, archs: list[int], export: Path | None, timeout: 
             files[".cubin"] = worker.call(compile_row, source, rows[0], "cubin", timeout, timeout=limit)
             outcome = reader.read(files[".cubin"], rows[0].arch)
         except WorkerError as error:
-            if error.reason.startswith("TimeoutError"):
+            if error.exception == "TimeoutError":
                 worker.stop()  # cuTile ends tileiras, but not a ptxas that it started
             outcome = Failed(error.reason.splitlines()[0], error.log)
         except UnreadableError as error:

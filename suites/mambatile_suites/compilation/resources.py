@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from mambatile.runtime.problem import Problem, pip_install
+from mambatile.runtime.setup_fault import SetupFault, pip_install
 from mambatile.runtime.tileiras import find_tileiras, program_version, release
 from mambatile_suites.status import CannotJudgeError
 
@@ -78,7 +78,7 @@ def _newest(name: str) -> Path:
     found = [Path(path) for folder in [*folders, None] if (path := shutil.which(name, path=folder))]  # None: PATH
     if not found:
         cause = f"The compile check reads cubins with {name}, which is neither in Triton's wheel nor on PATH."
-        raise CannotJudgeError(str(Problem(cause, pip_install(*PACKAGES))))
+        raise CannotJudgeError(str(SetupFault(cause, pip_install(*PACKAGES))))
     return max(found, key=lambda path: release(program_version(path)))
 
 

@@ -9,7 +9,7 @@ from typing import Literal
 
 from mambatile.runtime import toolchain
 from mambatile.runtime.driver import Driver, driver_problem, find_driver
-from mambatile.runtime.problem import Problem, export_variable, pip_install, unset_variables
+from mambatile.runtime.setup_fault import SetupFault, export_variable, pip_install, unset_variables
 from mambatile.runtime.tileiras import Tileiras, find_tileiras
 from mambatile.runtime.workers import Worker, WorkerError
 from mambatile_reference.peers import PEERS, Peer
@@ -81,7 +81,7 @@ def diagnose() -> Diagnosis:
     return Diagnosis(list(dict.fromkeys(findings)), devices, find_tileiras(), current_stack())
 
 
-def _failed(subject: str, problem: Problem, log: str | None = None) -> Finding:
+def _failed(subject: str, problem: SetupFault, log: str | None = None) -> Finding:
     return Finding(subject, "problem", problem.cause, problem.fix, log)
 
 
@@ -134,7 +134,7 @@ def _cutile(worker: Worker, torch: Finding) -> Finding:
     ours = find_tileiras()
     if ours and (compiler is None or compiler.resolve() != ours.path.resolve()):
         cause = f"cuTile {version} will run {compiler or 'no tileiras'}, not {ours.path}, which was checked."
-        return _failed("cuTile", Problem(cause, export_variable(toolchain.CHOICE, str(ours.path))))
+        return _failed("cuTile", SetupFault(cause, export_variable(toolchain.CHOICE, str(ours.path))))
     return Finding("cuTile", "ok", version)
 
 
@@ -161,7 +161,7 @@ def _kernel(worker: Worker, arch: int, device: str | None, needs: list[Finding])
     except WorkerError as error:
         worker.stop()
         cause = f"A small kernel does not compile for sm_{arch}: {error.reason}"
-        return _failed("kernel", Problem(cause, toolchain.tileiras_replacement()), error.log)
+        return _failed("kernel", SetupFault(cause, toolchain.tileiras_replacement()), error.log)
     if device is None:
         return Finding("kernel", "ok", f"A small kernel compiled {where}. With no GPU, it was not run.")
     try:
@@ -169,7 +169,7 @@ def _kernel(worker: Worker, arch: int, device: str | None, needs: list[Finding])
     except WorkerError as error:
         worker.stop()  # a CUDA error outlives the call
         cause = f"A small kernel compiles, but fails {where}: {error.reason}\nSee whether the GPU is busy or faulty."
-        return _failed("kernel", Problem(cause, "nvidia-smi -q -d MEMORY,COMPUTE,PIDS,ECC"), error.log)
+        return _failed("kernel", SetupFault(cause, "nvidia-smi -q -d MEMORY,COMPUTE,PIDS,ECC"), error.log)
     return Finding("kernel", "ok", f"A small kernel compiled, and ran {where} with the right result.")
 
 
@@ -180,8 +180,8 @@ def _backend(worker: Worker, device: str, torch: Finding) -> tuple[str | None, s
         return *worker.call(probes.probe_backend, device, timeout=PROBE_SECONDS), []
     except WorkerError as error:
         # The variable names no backend that this release has. Any other cause is a finding already.
-        misnamed = error.reason.startswith(("ValueError", "NotImplementedError"))
-        fault = _failed("backend", Problem(error.reason.partition(": ")[2], unset_variables(probes.BACKEND)))
+        misnamed = error.exception in ("ValueError", "NotImplementedError")
+        fault = _failed("backend", SetupFault(error.reason.partition(": ")[2], unset_variables(probes.BACKEND)))
         return None, f"Choosing a backend fails: {error.reason}", [fault] * misnamed
 
 

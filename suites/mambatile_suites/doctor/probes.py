@@ -46,12 +46,24 @@ def probe_backend(device_name: str) -> tuple[str | None, str]:
     _forget_cached_kernels()
     import torch
 
-    from mambatile.runtime.backends import BackendUnavailableError, FallbackWarning, choose_backend, gpu_obstacle
+    from mambatile.runtime.backends import (
+        NAMES,
+        TORCH,
+        Backend,
+        BackendUnavailableError,
+        FallbackWarning,
+        choose,
+        cutile_obstacle,
+        gpu_obstacle,
+    )
 
     device = torch.device(device_name)
+    # As an operator has them, with nothing to compute.
+    backends = {name: Backend(name, id, unavailable=cutile_obstacle) for name in NAMES if name not in ("auto", TORCH)}
+    backends[TORCH] = Backend(TORCH, id)
     try:
         with warnings.catch_warnings(action="ignore", category=FallbackWarning):
-            backend = choose_backend(device, None)
+            backend = choose(backends, None, device, None).name
     except BackendUnavailableError as error:
         return None, str(error)
     if (os.environ.get(BACKEND) or "auto") != "auto":

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from mambatile.runtime.workers import Pool, Worker, WorkerError, usable_cores
+from mambatile.runtime.workers import Ending, Pool, Worker, WorkerError, usable_cores
 from mambatile_suites import operators
 from mambatile_suites.cases.kept import REGRESSIONS, read_kept
 from mambatile_suites.equivalence.plan import draw
@@ -69,7 +69,7 @@ class Hunt:
         try:
             return self._fate(worker, mutant)
         except WorkerError as error:
-            if not error.reason.startswith(("no answer", "crashed")):
+            if error.ending is Ending.RAISED:
                 raise CannotJudgeError(f"The mutant {mutant.name} could not be run: {error.reason}") from None
             return Fate(mutant, f"It failed: {error.reason}")
 

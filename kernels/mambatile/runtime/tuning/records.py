@@ -17,7 +17,7 @@ from typing import Any
 
 from mambatile.runtime.atomic import write_text
 from mambatile.runtime.launch import Gpu
-from mambatile.runtime.tuning.space import Configuration, Space
+from mambatile.runtime.tuning.space import Candidates, Configuration
 
 FORMAT = 1
 DAMAGE = (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError)  # what reading a bad file raises
@@ -41,7 +41,7 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mambatile" / "tuning"
 
 
-def key_of(space: Space, shape: Any, gpu: Gpu) -> dict[str, Any]:
+def key_of(space: Candidates, shape: Any, gpu: Gpu) -> dict[str, Any]:
     """All that a record depends on besides the length."""
     return {
         "implementation": space.name,
@@ -58,7 +58,7 @@ def write(folder: Path, key: dict[str, Any], record: Record) -> None:
     write_text(folder / f"{_stem(key)}-l{record.length}.json", json.dumps(content, indent=1) + "\n")
 
 
-def nearest(folders: Iterable[Path], space: Space, shape: Any, gpu: Gpu) -> Record | None:
+def nearest(folders: Iterable[Path], space: Candidates, shape: Any, gpu: Gpu) -> Record | None:
     """The matching record whose length is the nearest by ratio. Earlier folders win a tie."""
     if not (paths := _paths(folders, space, shape)):
         return None
@@ -73,7 +73,7 @@ def nearest(folders: Iterable[Path], space: Space, shape: Any, gpu: Gpu) -> Reco
     return min(records, key=partial(distance, shape), default=None)
 
 
-def of_other_compilers(folders: Iterable[Path], space: Space, shape: Any, gpu: Gpu) -> dict[str, Record]:
+def of_other_compilers(folders: Iterable[Path], space: Candidates, shape: Any, gpu: Gpu) -> dict[str, Record]:
     """Return the nearest record of each other set of compilers, by their versions. It is only a hint for these."""
     key, found = key_of(space, shape, gpu), dict[str, Record]()
     for path in _paths(folders, space, shape):
@@ -91,11 +91,11 @@ def distance(shape: Any, record: Record) -> float:
     return abs(math.log(record.length / shape.length))
 
 
-def _paths(folders: Iterable[Path], space: Space, shape: Any) -> list[Path]:
+def _paths(folders: Iterable[Path], space: Candidates, shape: Any) -> list[Path]:
     return [path for folder in folders for path in sorted(folder.glob(f"{space.name}-{space.kind(shape)}-*.json"))]
 
 
-def _read(path: Path, key: dict[str, Any], space: Space, shape: Any, gpu: Gpu) -> Record:
+def _read(path: Path, key: dict[str, Any], space: Candidates, shape: Any, gpu: Gpu) -> Record:
     content = json.loads(path.read_text(encoding="utf-8-sig"))
     if content["format"] != FORMAT:
         raise ValueError(f"it has format {content['format']}, and this release reads {FORMAT}")

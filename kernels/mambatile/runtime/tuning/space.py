@@ -14,8 +14,8 @@ Configuration = dict[str, Parameters]  # by kernel
 Family = dict[str, list[Parameters]]  # by kernel: candidates, each of which works with any of the other kernels'
 
 
-class Space(Protocol):
-    """A picklable, hashable description of one implementation's candidates. A shape has a `length`."""
+class Candidates(Protocol):
+    """One implementation's candidates: all that finding its tuning records takes. A shape has a `length`."""
 
     @property
     def name(self) -> str: ...
@@ -36,6 +36,13 @@ class Space(Protocol):
 
     def compilers(self) -> dict[str, str]:
         """The builds whose change makes a record stale."""
+
+    def searchable(self) -> "Space":
+        """Return these candidates with the task that searches them. Only this imports the code for that."""
+
+
+class Space(Candidates, Protocol):
+    """Picklable candidates with a tuning task: how each is run, checked and timed."""
 
     def configured(self, configuration: Configuration) -> AbstractContextManager[Callable[..., Any]]:
         """Yields the operator's function, running in this configuration."""

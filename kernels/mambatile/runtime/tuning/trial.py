@@ -15,7 +15,7 @@ def find_fault(space: Space, shapes: list[Any], configuration: Configuration, de
     _select(device)
     try:
         for probe in dict.fromkeys(space.probe(shape) for shape in shapes):
-            inputs, expected = _exam(space, probe, device)
+            inputs, expected = _task(space, probe, device)
             with space.configured(configuration) as function, PoisonedMemory():
                 actual = space.call(function, inputs)
             if fault := space.fault(actual, expected):
@@ -62,7 +62,7 @@ def _race(
 
 
 @functools.lru_cache(maxsize=2)
-def _exam(space: Space, probe: Any, device: torch.device) -> tuple[dict[str, Any], Any]:
+def _task(space: Space, probe: Any, device: torch.device) -> tuple[dict[str, Any], Any]:
     inputs = space.inputs(probe, device)
     return inputs, space.expected(inputs)
 

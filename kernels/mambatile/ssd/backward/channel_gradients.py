@@ -14,7 +14,7 @@ from torch import Tensor
 
 from mambatile.runtime.activations import sigmoid
 from mambatile.runtime.launch import Launch
-from mambatile.ssd.tiles import ZERO, Int, count, fit
+from mambatile.ssd.tiles import ZERO, Int, cdiv, fit
 
 T = 32
 OCCUPANCY = 4
@@ -51,7 +51,7 @@ def gate_launch(dout: Tensor, z: Tensor, y_then_dy: Tensor, dz: Tensor) -> Launc
 
 def allocate_skip_parts(x: Tensor) -> Tensor:
     """[batch, tile of tokens, head, headdim]"""
-    return x.new_empty((len(x), count(x.shape[1], T), *x.shape[2:]), dtype=torch.float32)
+    return x.new_empty((len(x), cdiv(x.shape[1], T), *x.shape[2:]), dtype=torch.float32)
 
 
 def skip_launch(dy: Tensor, x: Tensor, parts: Tensor) -> Launch:
@@ -61,4 +61,4 @@ def skip_launch(dy: Tensor, x: Tensor, parts: Tensor) -> Launch:
 def _launch(kernel: object, *arrays: Tensor) -> Launch:
     batch, length, heads, headdim = arrays[0].shape
     P = fit(64, headdim)
-    return Launch(kernel, (batch * count(length, T) * heads * count(headdim, P),), (*arrays, P), OCCUPANCY)
+    return Launch(kernel, (batch * cdiv(length, T) * heads * cdiv(headdim, P),), (*arrays, P), OCCUPANCY)

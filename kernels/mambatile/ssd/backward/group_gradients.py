@@ -15,9 +15,9 @@ from torch import Tensor
 
 from mambatile.runtime.launch import Launch
 from mambatile.ssd.backward.runs import heads_of
-from mambatile.ssd.problem import Problem
+from mambatile.ssd.problem import ScanProblem
 from mambatile.ssd.steps import SHARE, WEIGHT
-from mambatile.ssd.tiles import Int, count, fit, operand, per_token, rows, state_tile
+from mambatile.ssd.tiles import Int, cdiv, fit, operand, per_token, rows, state_tile
 from mambatile.ssd.wide import fitted
 from mambatile.ssd.workspace import Workspace
 
@@ -81,22 +81,22 @@ def group_gradients(
     ct.store(dC, (batch, chunk, run, n), dcs.astype(dC.dtype).reshape((1, L, 1, N)))
 
 
-def allocate(problem: Problem, work: Workspace, runs: int, config: GroupConfig) -> Groups:
+def allocate(problem: ScanProblem, work: Workspace, runs: int, config: GroupConfig) -> Groups:
     x, (batch, length, heads, groups, _, dstate, dtype, *_) = problem.x, problem.shape
     dtype = dtype if runs == groups else torch.float32
     dB, dC = (fitted(x.new_empty((batch, length, runs, dstate), dtype=dtype)) for _ in range(2))
-    n_tiles = count(dstate, fit(config.dstate_tile, dstate))
+    n_tiles = cdiv(dstate, fit(config.dstate_tile, dstate))
     return Groups(dB, dC, x.new_empty((batch * work.chunks, heads, n_tiles, 3, work.chunk), dtype=torch.float32))
 
 
 def launch(
-    problem: Problem, dy: Tensor, work: Workspace, given: tuple[Tensor, Tensor, Tensor], groups: Groups,
+    problem: ScanProblem, dy: Tensor, work: Workspace, given: tuple[Tensor, Tensor, Tensor], groups: Groups,
     config: GroupConfig,
 ) -> Launch:  # fmt: skip
     """Given the states, their gradients and the scores'."""
     shape, runs = problem.shape, groups.dB.shape[2]
     P, N = fit(config.headdim_tile, shape.headdim), fit(config.dstate_tile, shape.dstate)
     arrays = (dy, problem.x, problem.B, problem.C, work.tokens, *given, *groups)
-    arguments = (*arrays, work.chunks, runs, work.chunk, P, count(shape.headdim, P), N, config.latency)
-    blocks = shape.batch * work.chunks * runs * count(shape.dstate, N)
+    arguments = (*arrays, work.chunks, runs, work.chunk, P, cdiv(shape.headdim, P), N, config.latency)
+    blocks = shape.batch * work.chunks * runs * cdiv(shape.dstate, N)
     return Launch(group_gradients, (blocks,), arguments, config.occupancy, config.warps)

@@ -19,13 +19,13 @@ from torch import Tensor
 
 from mambatile.runtime.launch import Launch
 from mambatile.ssd.backward.runs import heads_of
-from mambatile.ssd.problem import Problem
+from mambatile.ssd.problem import ScanProblem
 from mambatile.ssd.steps import LOG_DECAY, STEP
 from mambatile.ssd.tiles import (
     Bool,
     Int,
     add_dots,
-    count,
+    cdiv,
     exact,
     exp2,
     fit,
@@ -115,17 +115,17 @@ def pair_gradients(
     ct.store(dscores, (row, run, i, j), total.astype(dscores.dtype)[None, None], allow_tma=False)
 
 
-def allocate(problem: Problem, work: Workspace, runs: int, config: PairConfig) -> Pairs:
+def allocate(problem: ScanProblem, work: Workspace, runs: int, config: PairConfig) -> Pairs:
     x, L, chunks = problem.x, work.chunk, problem.shape.batch * work.chunks
     sums = x.new_empty((chunks, problem.shape.heads, 4, L // min(config.token_tile, L), L), dtype=torch.float32)
     return Pairs(x.new_empty((chunks, runs, L, L), dtype=operand_dtype(x.dtype)), sums)
 
 
-def launch(problem: Problem, dy: Tensor, work: Workspace, pairs: Pairs, config: PairConfig) -> Launch:
+def launch(problem: ScanProblem, dy: Tensor, work: Workspace, pairs: Pairs, config: PairConfig) -> Launch:
     shape, (chunks, runs, L, _), t_tiles = problem.shape, pairs.dscores.shape, pairs.sums.shape[3]
     P, N = fit(config.headdim_tile, shape.headdim), fit(64, shape.dstate)
     arrays = (dy, problem.x, problem.B, problem.C, work.tokens, optional(work.marks), *pairs)
-    sizes = (work.chunks, runs, L // t_tiles, t_tiles, P, count(shape.headdim, P), N, count(shape.dstate, N))
+    sizes = (work.chunks, runs, L // t_tiles, t_tiles, P, cdiv(shape.headdim, P), N, cdiv(shape.dstate, N))
     options = (problem.D is not None and problem.D.ndim == 1, work.marks is not None, config.latency)
     blocks = chunks * runs * t_tiles**2
     return Launch(pair_gradients, (blocks,), (*arrays, *sizes, *options), config.occupancy, config.warps)

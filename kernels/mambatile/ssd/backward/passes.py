@@ -23,7 +23,7 @@ from mambatile.ssd import chunk_cumsum, compute_out, fwd_pass_state, wide, works
 from mambatile.ssd.backward import channel_gradients, group_gradients, pair_gradients, step_gradients
 from mambatile.ssd.backward.policy import Config
 from mambatile.ssd.backward.space import config_for
-from mambatile.ssd.problem import Problem
+from mambatile.ssd.problem import ScanProblem
 from mambatile.ssd.steps import SHARE
 from mambatile.ssd.tiles import operand_dtype
 from mambatile.ssd.workspace import Operands, Workspace
@@ -32,7 +32,9 @@ Gradients = dict[str, Tensor]  # by the name of the input
 OF_THE_HEADS = {"dt", "A", "B", "C", "D", "dt_bias"}  # what needs the pairs and the states
 
 
-def gradients(problem: Problem, dout: Tensor | None, dfinal: Tensor | None, wanted: Collection[str]) -> list[Tensor]:
+def gradients(
+    problem: ScanProblem, dout: Tensor | None, dfinal: Tensor | None, wanted: Collection[str]
+) -> list[Tensor]:
     """Of the inputs with these names, from those of the output and of the final states."""
     x = problem.x
     # The kernels would load any other layout element by element. The gradient of a sum has strides of 0.
@@ -44,7 +46,7 @@ def gradients(problem: Problem, dout: Tensor | None, dfinal: Tensor | None, want
     return [found[name].to(getattr(problem, name).dtype) for name in wanted]
 
 
-def _row_by_row(problem: Problem, dout: Tensor, dfinal: Tensor | None, wanted: Collection[str]) -> Gradients:
+def _row_by_row(problem: ScanProblem, dout: Tensor, dfinal: Tensor | None, wanted: Collection[str]) -> Gradients:
     rows = []
     for index in range(problem.shape.batch):
         final = None if dfinal is None else wide.row(dfinal, index)
@@ -57,7 +59,7 @@ def _row_by_row(problem: Problem, dout: Tensor, dfinal: Tensor | None, wanted: C
     return {name: joined(name) for name in wanted}
 
 
-def _passes(problem: Problem, dy: Tensor, dfinal: Tensor | None, wanted: Collection[str]) -> Gradients:
+def _passes(problem: ScanProblem, dy: Tensor, dfinal: Tensor | None, wanted: Collection[str]) -> Gradients:
     x, shape, device = problem.x, problem.shape, problem.x.device
     gpu = launch.gpu_of(device)
     config, found = config_for(shape, gpu, device), {}
@@ -96,7 +98,7 @@ def _passes(problem: Problem, dy: Tensor, dfinal: Tensor | None, wanted: Collect
 
 
 def _of_the_heads(
-    problem: Problem,
+    problem: ScanProblem,
     dy: Tensor,
     work: Workspace,
     states: Tensor,

@@ -20,7 +20,7 @@ from mambatile.ssd.fwd_pass_state import StateConfig
 from mambatile.ssd.policy import three_kernels
 from mambatile.ssd.problem import Shape
 from mambatile.ssd.three_kernel import Layout
-from mambatile.ssd.tiles import count
+from mambatile.ssd.tiles import cdiv
 
 BLOCK_START = 3  # what a block of `group_gradients` does outside its loop, in heads of that loop
 ADDING_RUNS = 4  # likewise, the launches that add a group's runs up
@@ -58,8 +58,8 @@ def built_in(shape: Shape, gpu: Gpu) -> Config:
         dx, groups = replace(dx, swap=True), GroupConfig(headdim_tile=32)
     if shared.layout.chunk == 64:
         groups = GroupConfig(dstate_tile=32, warps=4)
-    blocks = shape.batch * count(shape.length, shared.layout.chunk) * shape.groups
-    blocks *= count(shape.dstate, groups.dstate_tile)
+    blocks = shape.batch * cdiv(shape.length, shared.layout.chunk) * shape.groups
+    blocks *= cdiv(shape.dstate, groups.dstate_tile)
     runs = Runs(_splits(shape.heads // shape.groups, blocks, groups.occupancy * gpu.multiprocessors))
     return Config(**vars(shared), dx=dx, runs=runs, pair_gradients=pairs, group_gradients=groups)
 
@@ -68,6 +68,6 @@ def _splits(heads: int, blocks: int, slots: int) -> int:
     """The number of runs that takes a group's heads through whole waves of blocks soonest."""
 
     def time(splits: int) -> int:
-        return count(blocks * splits, slots) * (BLOCK_START + count(heads, splits)) + ADDING_RUNS * (splits > 1)
+        return cdiv(blocks * splits, slots) * (BLOCK_START + cdiv(heads, splits)) + ADDING_RUNS * (splits > 1)
 
     return min(range(1, min(heads, max(1, heads // SHORTEST_RUN, slots // blocks)) + 1), key=time)

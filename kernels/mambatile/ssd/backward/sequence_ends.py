@@ -14,12 +14,12 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from mambatile.ssd.backward.passes import gradients
-from mambatile.ssd.problem import Problem
+from mambatile.ssd.problem import ScanProblem
 
 PER_TOKEN, SUMMED = ("x", "dt", "B"), ("A", "dt_bias", "initial_states")  # all that a state depends on
 
 
-def with_sequence_ends(found: dict[str, Tensor], problem: Problem, dvarlen: Tensor) -> list[Tensor]:
+def with_sequence_ends(found: dict[str, Tensor], problem: ScanProblem, dvarlen: Tensor) -> list[Tensor]:
     """`found` has the gradients from the other results, by input, and is overwritten."""
     totals = {name: each.float() if name in SUMMED else each for name, each in found.items()}
     for number, tokens, alone in _sequences(problem):
@@ -29,7 +29,7 @@ def with_sequence_ends(found: dict[str, Tensor], problem: Problem, dvarlen: Tens
     return [totals[name].to(each.dtype) for name, each in found.items()]
 
 
-def _sequences(problem: Problem) -> Iterator[tuple[int, slice, Problem]]:
+def _sequences(problem: ScanProblem) -> Iterator[tuple[int, slice, ScanProblem]]:
     """Those that are not empty, each from the state's last restart."""
     restarts = [] if problem.seq_idx is None else pad(problem.seq_idx[0], (1, 0)).diff().nonzero()[:, 0].tolist()
     wide: dict[str, Any] = {name: each.float() for name in SUMMED if (each := getattr(problem, name)) is not None}

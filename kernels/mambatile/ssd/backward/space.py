@@ -1,27 +1,24 @@
 """The candidates of the backward pass, and the choice of the configuration that it runs."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import asdict, dataclass
 from itertools import product
-from typing import Any
+from pkgutil import resolve_name
+from typing import Any, cast
 
 import torch
 
-from mambatile.runtime.backends import backend
 from mambatile.runtime.launch import Gpu
 from mambatile.runtime.scoped import setting
-from mambatile.runtime.tuning.choice import policies_only, tuned_configuration
-from mambatile.runtime.tuning.space import Configuration, Family
-from mambatile.ssd.api import mamba_chunk_scan_combined
-from mambatile.ssd.backward.exam import GradientExam
+from mambatile.runtime.tuning.choice import tuned_configuration
+from mambatile.runtime.tuning.space import Configuration, Family, Space
 from mambatile.ssd.backward.group_gradients import GroupConfig
 from mambatile.ssd.backward.pair_gradients import PairConfig
 from mambatile.ssd.backward.policy import Config, built_in
 from mambatile.ssd.backward.runs import Runs
 from mambatile.ssd.problem import Shape
-from mambatile.ssd.space import CHUNKS, BackendSpace, as_family, three_kernel_family
+from mambatile.ssd.space import CHUNKS, BackendCandidates, as_family, three_kernel_family
 from mambatile.ssd.tiles import fit
 
 _fixed: ContextVar[Config | None] = ContextVar("backward_config", default=None)
@@ -35,17 +32,20 @@ def fixed(config: Config) -> AbstractContextManager[None]:
 def config_for(shape: Shape, gpu: Gpu, device: torch.device) -> Config:
     if config := _fixed.get():
         return config
-    tuned = tuned_configuration(SPACES["cutile"], shape, gpu, device) if device.type == "cuda" else None
+    tuned = tuned_configuration(CANDIDATES, shape, gpu, device) if device.type == "cuda" else None
     return Config.from_dict(tuned) if tuned else built_in(shape, gpu)
 
 
 @dataclass(frozen=True)
-class BackwardSpace(GradientExam, BackendSpace):
+class BackwardCandidates(BackendCandidates):
     """The backends share one backward pass, and so its records. The forward pass before it follows its policy."""
 
     @property
     def name(self) -> str:
         return "mambatile"
+
+    def kind(self, shape: Shape) -> str:
+        return shape.gradient_kind
 
     def families(self, shape: Shape, gpu: Gpu) -> list[Family]:
         return [_family(chunk, shape) for chunk in CHUNKS]
@@ -53,10 +53,8 @@ class BackwardSpace(GradientExam, BackendSpace):
     def policy(self, shape: Shape, gpu: Gpu) -> Configuration:
         return asdict(built_in(shape, gpu))
 
-    @contextmanager
-    def configured(self, configuration: Configuration) -> Iterator[Callable[..., Any]]:
-        with backend(self.backend), policies_only(), fixed(Config.from_dict(configuration)):
-            yield mamba_chunk_scan_combined
+    def searchable(self) -> Space:
+        return cast("Space", resolve_name("mambatile.ssd.tuning.spaces:BACKWARD_SPACES")[self.backend])
 
 
 def _family(chunk: int, shape: Shape) -> Family:
@@ -74,4 +72,4 @@ def _family(chunk: int, shape: Shape) -> Family:
     return shared | {"compute_out": outputs if shape.gated else outputs[:1], "dx": outputs} | as_family(own)
 
 
-SPACES = {name: BackwardSpace(name) for name in ("cutile", "three-kernel", "fused")}
+CANDIDATES = BackwardCandidates("cutile")

@@ -22,9 +22,9 @@ from mambatile.runtime.launch import Launch
 from mambatile.ssd.backward.group_gradients import CARRIED, READ, WRITTEN
 from mambatile.ssd.backward.pair_gradients import INTO, OUT_OF, OWN, SKIPPED
 from mambatile.ssd.packing import load_marks
-from mambatile.ssd.problem import Problem
+from mambatile.ssd.problem import ScanProblem
 from mambatile.ssd.steps import LOG_DECAY, SHARE, STEP, WEIGHT, biased, weights
-from mambatile.ssd.tiles import Bool, Int, count, optional
+from mambatile.ssd.tiles import Bool, Int, cdiv, optional
 from mambatile.ssd.wide import fitted
 from mambatile.ssd.workspace import Workspace
 
@@ -95,13 +95,13 @@ def step_gradients(
     store_part(parts, row, OF_D, heads, skipped)
 
 
-def allocate(problem: Problem, work: Workspace) -> Steps:
+def allocate(problem: ScanProblem, work: Workspace) -> Steps:
     dt, shape = problem.dt, problem.shape
     parts = dt.new_empty((shape.batch * work.chunks, 3, shape.heads), dtype=torch.float32)
     return Steps(fitted(dt.new_empty(dt.shape)), parts)
 
 
-def launch(problem: Problem, work: Workspace, pair_sums: Tensor, group_sums: Tensor, steps: Steps) -> Launch:
+def launch(problem: ScanProblem, work: Workspace, pair_sums: Tensor, group_sums: Tensor, steps: Steps) -> Launch:
     shape, D = problem.shape, problem.D
     inputs = (
         problem.dt,
@@ -115,4 +115,4 @@ def launch(problem: Problem, work: Workspace, pair_sums: Tensor, group_sums: Ten
     sizes = (work.chunks, work.chunk, work.chunk // pair_sums.shape[3])
     options = (problem.dt_bias is not None, bool(problem.dt_softplus), D is not None and D.ndim == 1)
     arguments = (*inputs, *steps, *map(float, problem.dt_limit), *sizes, *options, work.marks is not None)
-    return Launch(step_gradients, (shape.batch * work.chunks * count(shape.heads, H),), arguments, OCCUPANCY)
+    return Launch(step_gradients, (shape.batch * work.chunks * cdiv(shape.heads, H),), arguments, OCCUPANCY)

@@ -7,13 +7,13 @@ import torch
 
 from mambatile.runtime.launch import Gpu, Launch
 from mambatile.ssd import sequence_states
-from mambatile.ssd.fused import gains, prepare
-from mambatile.ssd.fused.gains import GainConfig
+from mambatile.ssd.fused import prepare, segment_states
+from mambatile.ssd.fused.segment_states import GainConfig
 from mambatile.ssd.fused.segments import CATCH_UP, CHAIN, RELAY, Cuts, fit_skew
 from mambatile.ssd.fused.walk import AT_A_STOP, IN_A_BRANCH, NOT_AT_ALL, WalkConfig, walk
 from mambatile.ssd.fused.workspace import MARK, allocate
-from mambatile.ssd.problem import Problem, Result
-from mambatile.ssd.tiles import count, fit, optional
+from mambatile.ssd.problem import Result, ScanProblem
+from mambatile.ssd.tiles import cdiv, fit, optional
 
 # What getting its state costs a block, in chunks of its own walk.
 PER_CHUNK_CAUGHT_UP = 1 / 4
@@ -32,10 +32,10 @@ class Config:
         return cls(Cuts(**parts["cuts"]), GainConfig(**parts["segment_gains"]), WalkConfig(**parts["walk"]))
 
 
-def launches(problem: Problem, result: Result, config: Config, gpu: Gpu) -> list[Launch]:
+def launches(problem: ScanProblem, result: Result, config: Config, gpu: Gpu) -> list[Launch]:
     shape, tiling, work = problem.shape, config.walk, allocate(problem, config.walk.swap)
     P, N = fit(tiling.headdim_tile, shape.headdim), fit(tiling.dstate_tile, shape.dstate)
-    walks, parts = shape.batch * shape.heads * count(shape.headdim, P), count(shape.dstate, N)
+    walks, parts = shape.batch * shape.heads * cdiv(shape.headdim, P), cdiv(shape.dstate, N)
     segments = min(config.cuts.segments, work.chunks)
     join = config.cuts.join if segments > 1 else None
     found = [prepare.launch(problem, work)]
@@ -44,8 +44,8 @@ def launches(problem: Problem, result: Result, config: Config, gpu: Gpu) -> list
     wave = blocks = walks * segments
     if join == CHAIN:
         skew = fit_skew(N * PER_COLUMN_CHAINED / tiling.occupancy, work.chunks, segments)
-        gained = gains.allocate(problem, segments)
-        found.append(gains.launch(problem, work, gained, segments, skew, config.segment_gains))
+        gained = segment_states.allocate(problem, segments)
+        found.append(segment_states.launch(problem, work, gained, segments, skew, config.segment_gains))
     elif join == CATCH_UP:
         skew = fit_skew(work.chunks / segments * PER_CHUNK_CAUGHT_UP, work.chunks, segments)
     elif join == RELAY:  # no launch may hold two segments of one walk

@@ -12,12 +12,12 @@ import torch
 
 from mambatile.runtime.launch import Gpu
 from mambatile.ssd.fused.backend import Config
-from mambatile.ssd.fused.gains import GainConfig
+from mambatile.ssd.fused.segment_states import GainConfig
 from mambatile.ssd.fused.segments import CATCH_UP, CHAIN, MOST, RELAY, Cuts
 from mambatile.ssd.fused.walk import WalkConfig
 from mambatile.ssd.fused.workspace import L
 from mambatile.ssd.problem import Shape
-from mambatile.ssd.tiles import count
+from mambatile.ssd.tiles import cdiv
 
 
 class Walker(NamedTuple):
@@ -68,14 +68,14 @@ GAIN = {64: 0.62, 128: 0.68, 256: 0.85}  # a multiprocessor's time for one chunk
 
 
 def best(shape: Shape, gpu: Gpu) -> Estimate:
-    chunks, options = count(shape.length, L), []
+    chunks, options = cdiv(shape.length, L), []
     for walker in walkers(shape, gpu):
-        walks = shape.batch * shape.heads * count(shape.headdim, walker.config.headdim_tile)
+        walks = shape.batch * shape.heads * cdiv(shape.headdim, walker.config.headdim_tile)
         for cuts in ways_to_cut(walks, walker.config.occupancy * gpu.multiprocessors):
             if cuts.segments <= chunks:
                 options.append((_time(walker, cuts, walks, chunks, gpu.multiprocessors), walker, cuts))
     time, walker, cuts = min(options, key=lambda option: option[0])
-    return Estimate(time * count(shape.dstate, walker.config.dstate_tile), config_of(walker, cuts))
+    return Estimate(time * cdiv(shape.dstate, walker.config.dstate_tile), config_of(walker, cuts))
 
 
 def config_of(walker: Walker, cuts: Cuts) -> Config:
@@ -103,7 +103,7 @@ def ways_to_cut(walks: int, slots: int) -> Iterator[Cuts]:
 
 def _time(walker: Walker, cuts: Cuts, walks: int, chunks: int, multiprocessors: int) -> float:
     segments, slots = cuts.segments, walker.config.occupancy * multiprocessors
-    span, start, before = count(chunks, segments), walker.start, BEFORE_THE_WALK
+    span, start, before = cdiv(chunks, segments), walker.start, BEFORE_THE_WALK
     if cuts.join == CHAIN and segments > 1:
         start += walker.link * (segments - 1) / 2
         gain = GAIN[walker.config.dstate_tile] * walks * (segments - 1) / multiprocessors

@@ -5,9 +5,9 @@ import cuda.tile as ct
 from mambatile.runtime.launch import Launch
 from mambatile.ssd.fused.workspace import MARK, L, Workspace
 from mambatile.ssd.packing import number_sequences
-from mambatile.ssd.problem import Problem
+from mambatile.ssd.problem import ScanProblem
 from mambatile.ssd.steps import LOG_DECAY, STEP, WEIGHT, steps_and_sums, weights
-from mambatile.ssd.tiles import Bool, count, exp2, optional
+from mambatile.ssd.tiles import Bool, cdiv, exp2, optional
 
 H = 8
 OCCUPANCY = 8
@@ -35,9 +35,9 @@ def prepare(
     store_line(tokens, row, heads, MARK, marks)
 
 
-def launch(problem: Problem, work: Workspace) -> Launch:
+def launch(problem: ScanProblem, work: Workspace) -> Launch:
     shape, (low, high) = problem.shape, problem.dt_limit
     inputs = (problem.dt, problem.A, optional(problem.dt_bias), optional(problem.seq_idx))
     options = (problem.dt_bias is not None, bool(problem.dt_softplus), problem.seq_idx is not None)
     arguments = (*inputs, work.tokens, float(low), float(high), *options)
-    return Launch(prepare, (shape.batch * work.chunks * count(shape.heads, H),), arguments, OCCUPANCY)
+    return Launch(prepare, (shape.batch * work.chunks * cdiv(shape.heads, H),), arguments, OCCUPANCY)

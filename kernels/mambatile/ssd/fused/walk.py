@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import cuda.tile as ct
 
 from mambatile.ssd import tiles
-from mambatile.ssd.fused.gains import chained, gain_and_carry
+from mambatile.ssd.fused.segment_states import chained, gain_and_carry
 from mambatile.ssd.fused.segments import first_chunk
 from mambatile.ssd.fused.workspace import MARK, L, carry_of, line, load_tokens, shares
 from mambatile.ssd.packing import count_ended

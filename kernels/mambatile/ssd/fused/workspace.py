@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from mambatile.ssd.packing import state_share
-from mambatile.ssd.problem import Problem
+from mambatile.ssd.problem import ScanProblem
 from mambatile.ssd.steps import LOG_DECAY
-from mambatile.ssd.tiles import count, hint, operand_dtype
+from mambatile.ssd.tiles import cdiv, hint, operand_dtype
 
 L = 64  # tokens in a chunk: the fewest that fill Hopper's tensor cores
 MARK = 3
@@ -25,9 +25,9 @@ class Workspace(NamedTuple):
     entering: Tensor | None
 
 
-def allocate(problem: Problem, swap: bool) -> Workspace:
+def allocate(problem: ScanProblem, swap: bool) -> Workspace:
     x, shape = problem.x, problem.shape
-    chunks = count(shape.length, L)
+    chunks = cdiv(shape.length, L)
     rows = shape.batch * chunks | 1  # never a size that 16 divides, for which cuTile would compile anew
     tokens = torch.empty(rows, shape.heads, 4, L, dtype=torch.float32, device=x.device)
     entering = None

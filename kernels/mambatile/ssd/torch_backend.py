@@ -17,12 +17,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, silu, softplus
 
-from mambatile.ssd.problem import Problem, Result
+from mambatile.ssd.problem import Result, ScanProblem
 
 CHUNK = 64
 
 
-def forward(problem: Problem) -> Result:
+def forward(problem: ScanProblem) -> Result:
     with _without_autocast(problem.x.device):
         out, final, last_states = _scan(problem)
         if problem.D is not None:
@@ -33,7 +33,7 @@ def forward(problem: Problem) -> Result:
     return Result(out.to(dtype), final, None if problem.cu_seqlens is None else last_states.to(dtype))
 
 
-def _scan(problem: Problem) -> tuple[Tensor, Tensor, Tensor]:
+def _scan(problem: ScanProblem) -> tuple[Tensor, Tensor, Tensor]:
     """S C at every token, the final state, and the last state of each sequence of cu_seqlens."""
     shape = problem.shape
     by_group = (shape.groups, shape.heads // shape.groups)  # einsum's g and h
@@ -77,7 +77,7 @@ def _scan(problem: Problem) -> tuple[Tensor, Tensor, Tensor]:
     return out, state.flatten(1, 2).contiguous(), torch.cat([zero[:0], *last])
 
 
-def _steps(problem: Problem) -> Tensor:
+def _steps(problem: ScanProblem) -> Tensor:
     step = problem.dt.float()
     if problem.dt_bias is not None:
         step = step + problem.dt_bias.float()
@@ -88,7 +88,7 @@ def _steps(problem: Problem) -> Tensor:
     return step.masked_fill(step < low, low).masked_fill(step > high, high)
 
 
-def _sequence_numbers(problem: Problem) -> Tensor:
+def _sequence_numbers(problem: ScanProblem) -> Tensor:
     """(batch, 1 + length): the restarts so far. Entry 0 is the initial state's, which belongs to sequence 0."""
     labels = problem.seq_idx
     if labels is None:

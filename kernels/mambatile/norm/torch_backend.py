@@ -3,10 +3,10 @@
 from torch import Tensor
 from torch.nn.functional import silu
 
-from mambatile.norm.problem import Problem
+from mambatile.norm.problem import NormProblem
 
 
-def forward(problem: Problem) -> Tensor:
+def forward(problem: NormProblem) -> Tensor:
     x, weight, bias, z, eps, _, norm_before_gate = problem
     width = problem.width
     if not width:

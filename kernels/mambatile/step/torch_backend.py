@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu, softplus
 
-from mambatile.step.problem import Problem
+from mambatile.step.problem import StepProblem
 
 
 @torch.no_grad()
-def forward(problem: Problem) -> Tensor:
+def forward(problem: StepProblem) -> Tensor:
     state, x, indices = problem.state, problem.x, problem.state_batch_indices
     if indices is None:
         y, new = _advance(problem, state[: len(x)])
@@ -29,7 +29,7 @@ def forward(problem: Problem) -> Tensor:
     return torch.where(known[:, None, None], stepped, y)
 
 
-def _advance(problem: Problem, old: Tensor) -> tuple[Tensor, Tensor]:
+def _advance(problem: StepProblem, old: Tensor) -> tuple[Tensor, Tensor]:
     _, x, dt, A, B, C, D, z, dt_bias, dt_softplus, _ = problem
     step = dt.float() if dt_bias is None else dt.float() + dt_bias.float()
     step = softplus(step) if dt_softplus else step

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 
 
 @dataclass(frozen=True)
-class Problem:
+class SetupFault:
     cause: str  # whole sentences
     fix: str  # one shell command
 

@@ -17,9 +17,9 @@ from torch import Tensor
 from mambatile.runtime.launch import Launch
 from mambatile.ssd.fused.segments import first_chunk
 from mambatile.ssd.fused.workspace import L, Workspace, carry_of, line, load_tokens
-from mambatile.ssd.problem import Problem
+from mambatile.ssd.problem import ScanProblem
 from mambatile.ssd.steps import WEIGHT
-from mambatile.ssd.tiles import Bool, Int, count, fit, operand, rows, state_at, state_tile
+from mambatile.ssd.tiles import Bool, Int, cdiv, fit, operand, rows, state_at, state_tile
 
 COPIES = 32  # of each carry: a short row arrives by bulk copy with its gain, a single number by a slower road
 
@@ -86,18 +86,18 @@ def segment_gains(
         ct.store(carries, (place, head, 0), ct.broadcast_to(carry[None], (1, 1, COPIES)), allow_tma=False)
 
 
-def allocate(problem: Problem, segments: int) -> Gains:
+def allocate(problem: ScanProblem, segments: int) -> Gains:
     shape = problem.shape
     places = (segments - 1) * shape.batch | 1  # never a size that 16 divides, for which cuTile would compile anew
     gains = problem.x.new_empty((places, shape.heads, shape.headdim, shape.dstate), dtype=torch.float32)
     return Gains(gains, gains.new_empty((places, shape.heads, COPIES)))
 
 
-def launch(problem: Problem, work: Workspace, gains: Gains, segments: int, skew: int, config: GainConfig) -> Launch:
+def launch(problem: ScanProblem, work: Workspace, gains: Gains, segments: int, skew: int, config: GainConfig) -> Launch:
     """Nothing follows the last segment, so it needs no gain."""
     shape = problem.shape
     P, N = fit(64, shape.headdim), fit(config.dstate_tile, shape.dstate)
-    blocks = (segments - 1) * shape.batch * shape.heads * count(shape.headdim, P) * count(shape.dstate, N)
+    blocks = (segments - 1) * shape.batch * shape.heads * cdiv(shape.headdim, P) * cdiv(shape.dstate, N)
     arguments = (
         problem.x,
         problem.B,

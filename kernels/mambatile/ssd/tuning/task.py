@@ -1,8 +1,7 @@
-"""How the tuner examines any implementation of the scan, ours or a peer's."""
+"""The scan's tuning task: the inputs on which the tuner checks and times any implementation, ours or a peer's."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from importlib import metadata
 from typing import Any
 
 import torch
@@ -17,17 +16,17 @@ PROBE_CHUNKS = 16  # cuTile and Triton specialise on sizes that 16 divides, the 
 
 
 @dataclass(frozen=True)
-class ScanExam:
+class ScanTask:
     """The half of a tuning `Space` that belongs to the operator."""
 
     def kind(self, shape: Shape) -> str:
-        dtype = str(shape.dtype).removeprefix("torch.")
-        sizes = f"b{shape.batch}-h{shape.heads}-g{shape.groups}-p{shape.headdim}-n{shape.dstate}"
-        return f"{sizes}-{dtype}{'-z' * shape.gated}"
+        return shape.kind
 
     def compilers(self) -> dict[str, str]:
-        tileiras = toolchain.find_tileiras()
-        return {"cuda-tile": metadata.version("cuda-tile"), "tileiras": tileiras.build if tileiras else "none"}
+        return toolchain.cutile_builds()
+
+    def searchable(self) -> Any:
+        return self
 
     def probe(self, shape: Shape) -> Shape:
         period = PROBE_CHUNKS * max(128, shape.chunk_size)
@@ -64,11 +63,11 @@ class ScanExam:
 
     def fault(self, actual: Any, expected: Any) -> str | None:
         parts = zip(("the output", "the final state"), actual, expected, strict=True)
-        return next(filter(None, (departure(*part, expected[0].dtype) for part in parts)), None)
+        return next(filter(None, (mismatch(*part, expected[0].dtype) for part in parts)), None)
 
 
-def departure(name: str, got: Tensor, wanted: Tensor, dtype: torch.dtype, room: float = 1) -> str | None:
-    """How a result of a call in this dtype is off, as a whole or in some rows."""
+def mismatch(name: str, got: Tensor, wanted: Tensor, dtype: torch.dtype, room: float = 1) -> str | None:
+    """Return how a result of a call in this dtype differs from the expected one, as a whole or in some rows."""
     eps = room * (2.0**-7 if dtype == torch.bfloat16 else 2.0**-9)  # bfloat16's, or tf32's
     if got.shape != wanted.shape:
         return f"{name} has shape {tuple(got.shape)}"

@@ -1,4 +1,4 @@
-"""How the tuner examines any implementation of the scan's forward and backward pass together."""
+"""The tuning task of the scan's forward and backward pass together."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,8 +10,8 @@ from torch.utils.checkpoint import checkpoint
 
 from mambatile.runtime.backends import backend
 from mambatile.ssd.api import mamba_chunk_scan_combined
-from mambatile.ssd.exam import ScanExam, departure
 from mambatile.ssd.problem import Shape
+from mambatile.ssd.tuning.task import ScanTask, mismatch
 
 Answer = tuple[tuple[Tensor, Tensor], dict[str, Tensor]]  # the results, and the gradients by input
 LEAVES = ("x", "dt", "A", "B", "C", "D", "z", "initial_states")
@@ -19,9 +19,9 @@ PIECE = 512  # tokens whose intermediates the reference holds at once. All worke
 
 
 @dataclass(frozen=True)
-class GradientExam(ScanExam):
+class GradientTask(ScanTask):
     def kind(self, shape: Shape) -> str:
-        return f"{super().kind(shape)}-grad"
+        return shape.gradient_kind
 
     def inputs(self, shape: Shape, device: torch.device) -> dict[str, Any]:
         inputs, generator = super().inputs(shape, device), torch.Generator(device).manual_seed(1)
@@ -44,7 +44,7 @@ class GradientExam(ScanExam):
         (results, found), (right_results, right) = actual, expected
         # A gradient passes through more roundings than the output, and those of the steps are sums that cancel.
         dtype, room = right["x"].dtype, {"dt": 4, "A": 8, "D": 8}
-        faults = (departure(f"the gradient of {n}", found[n], right[n], dtype, room.get(n, 2)) for n in right)
+        faults = (mismatch(f"the gradient of {n}", found[n], right[n], dtype, room.get(n, 2)) for n in right)
         return super().fault(results, right_results) or next(filter(None, faults), None)
 
 

@@ -1,0 +1,1 @@
+"""The scan as the tuner searches it. No ordinary call imports this."""
