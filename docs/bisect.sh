@@ -1,5 +1,5 @@
 #!/bin/sh
-# For `git bisect run`: is this commit slower than GOOD.json on one case? See bisect.md.
+# For `git bisect run`: is this commit slower than GOOD.json on one case? See gate.md.
 #
 #     sh bisect.sh GOOD.json --case NAME [other options of `mambatile bench`]
 #

@@ -1,5 +1,5 @@
 # One grid on one stack: measured in shards on the self-hosted runners, then judged on a hosted one.
-# This is the only file that names a self-hosted runner. See docs/runners.md.
+# This is the only file that names a self-hosted runner. See docs/ci.md.
 name: GPU grid
 
 on:

@@ -4,8 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from mambatile.huggingface import patch_transformers
-    from mambatile.mamba_modules import patch_mamba_ssm
+    from mambatile.integrations.mamba_ssm import patch_mamba_ssm
+    from mambatile.integrations.transformers import patch_transformers
     from mambatile.mixer.api import mamba_split_conv1d_scan_combined
     from mambatile.norm.api import rmsnorm_fn
     from mambatile.runtime.backends import backend
@@ -27,8 +27,8 @@ _HOMES = {
     "backend": "mambatile.runtime.backends",
     "mamba_chunk_scan_combined": "mambatile.ssd.api",
     "mamba_split_conv1d_scan_combined": "mambatile.mixer.api",
-    "patch_mamba_ssm": "mambatile.mamba_modules",
-    "patch_transformers": "mambatile.huggingface",
+    "patch_mamba_ssm": "mambatile.integrations.mamba_ssm",
+    "patch_transformers": "mambatile.integrations.transformers",
     "rmsnorm_fn": "mambatile.norm.api",
     "selective_state_update": "mambatile.step.api",
 }

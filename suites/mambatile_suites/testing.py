@@ -1,4 +1,4 @@
-"""The equivalence suite, for other projects' pytest suites. docs/check-api.md has examples."""
+"""The equivalence suite, for other projects' pytest suites. docs/check.md has examples."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -7,18 +7,19 @@ import torch
 from hypothesis import strategies as st
 
 from mambatile_reference.scan import scan
-from mambatile_suites import operators
-from mambatile_suites.cases.case import Case
-from mambatile_suites.cases.draws import Inputs
-from mambatile_suites.cases.grad_case import DIFFERENTIABLE, GradCase
-from mambatile_suites.cases.grad_inputs import COTANGENTS, WANTED
-from mambatile_suites.cases.kept import REGRESSIONS, read_kept
-from mambatile_suites.cases.names import NamedCase
-from mambatile_suites.cases.supports import Supports, declared_by, supports
-from mambatile_suites.equivalence.examine import Depth, Examiner
-from mambatile_suites.equivalence.gradient_expectation import GradientExpectation
-from mambatile_suites.equivalence.plan import draw
-from mambatile_suites.implementations import default_device
+from mambatile_suites.check.examine import Depth, Examiner
+from mambatile_suites.check.plan import draw
+from mambatile_suites.core import registry
+from mambatile_suites.core.case import NamedCase
+from mambatile_suites.core.device import default_device
+from mambatile_suites.core.gradients import WANTED
+from mambatile_suites.core.inputs import Inputs
+from mambatile_suites.core.kept import REGRESSIONS, read_kept
+from mambatile_suites.core.supports import Supports, declared_by, supports
+from mambatile_suites.operators.scan.case import DIFFERENTIABLE, Case
+from mambatile_suites.operators.scan.grad_case import GradCase
+from mambatile_suites.operators.scan.grad_expectation import GradientExpectation
+from mambatile_suites.operators.scan.grad_inputs import COTANGENTS
 
 __all__ = [
     "Case",
@@ -37,24 +38,24 @@ __all__ = [
 Function = Callable[..., Any]
 
 
-def cases(within: Function | Supports | None = None, operator: str = operators.SCAN) -> st.SearchStrategy[Any]:
+def cases(within: Function | Supports | None = None, operator: str = registry.DEFAULT) -> st.SearchStrategy[Any]:
     """A Hypothesis strategy. Given a declaration, or a function that has one, its cases stay inside that."""
-    return operators.load(operator).drawn().map(_declaration(within, operator).fit).filter(bool)
+    return registry.load(operator).drawn().map(_declaration(within, operator).fit).filter(bool)
 
 
 def fixed_cases(
-    within: Function | Supports | None = None, operator: str = operators.SCAN, large: bool = False
+    within: Function | Supports | None = None, operator: str = registry.DEFAULT, large: bool = False
 ) -> list[str]:
     """The names of the cases that every run has, for `pytest.mark.parametrize`. The large ones need a large GPU."""
-    described = operators.load(operator)
+    described = registry.load(operator)
     kept = [case for case in read_kept(REGRESSIONS) if type(case) is described.case]
     fitted = map(_declaration(within, operator).fit, [*described.fixed, *kept, *(described.large if large else ())])
     return list(dict.fromkeys(case.name for case in fitted if case))
 
 
-def drawn_cases(count: int, seed: int = 0, operator: str = operators.SCAN) -> list[str]:
+def drawn_cases(count: int, seed: int = 0, operator: str = registry.DEFAULT) -> list[str]:
     """Return the names of the cases that `mambatile check --examples COUNT --seed SEED` draws."""
-    return [case.name for case in draw(operators.load(operator), count, seed)]
+    return [case.name for case in draw(registry.load(operator), count, seed)]
 
 
 def make_inputs(case: NamedCase | str, device: torch.device | str | None = None) -> Inputs:
@@ -63,7 +64,7 @@ def make_inputs(case: NamedCase | str, device: torch.device | str | None = None)
     A case of the gradients adds its cotangents, and the names of the inputs that are to require grad.
     """
     case = _parsed(case)
-    return operators.operator_of(case).make_inputs(case, _device(device))
+    return registry.operator_of(case).make_inputs(case, _device(device))
 
 
 def assert_equivalent(function: Function, case: NamedCase | str, device: torch.device | str | None = None) -> None:
@@ -73,7 +74,7 @@ def assert_equivalent(function: Function, case: NamedCase | str, device: torch.d
     """
     __tracebackhide__ = True
     case = _parsed(case)
-    declared = _declaration(function, operators.operator_of(case).name)
+    declared = _declaration(function, registry.operator_of(case).name)
     found = Examiner(function, declared, declared.tf32, _device(device)).examine(case, Depth.FULL)
     if found.fault:
         raise AssertionError(f"{case.name}\n{found.fault}")
@@ -81,11 +82,11 @@ def assert_equivalent(function: Function, case: NamedCase | str, device: torch.d
         raise NotImplementedError(f"{case.name}: {found.unsupported}")
 
 
-def assert_result(result: Any, inputs: Inputs, operator: str = operators.SCAN, tf32: bool = True) -> None:
+def assert_result(result: Any, inputs: Inputs, operator: str = registry.DEFAULT, tf32: bool = True) -> None:
     """Hold a call's result to the reference under both bounds. `inputs` are its keyword arguments, as they were."""
     __tracebackhide__ = True
     with torch.no_grad():
-        fault = operators.load(operator).expect(inputs).judge(result, tf32).fault
+        fault = registry.load(operator).expect(inputs).judge(result, tf32).fault
     if fault:
         raise AssertionError(fault)
 
@@ -110,12 +111,12 @@ def assert_gradients(gradients: Mapping[str, torch.Tensor | None], inputs: Input
 
 def _declaration(within: Function | Supports | None, operator: str) -> Supports:
     declared = within if isinstance(within, Supports) else declared_by(within)
-    declared.check(operators.load(operator).case)
+    declared.check(registry.load(operator).case)
     return declared
 
 
 def _parsed(case: NamedCase | str) -> NamedCase:
-    return operators.parse_case(case) if isinstance(case, str) else case
+    return registry.parse_case(case) if isinstance(case, str) else case
 
 
 def _device(device: torch.device | str | None) -> torch.device:

@@ -17,20 +17,21 @@ import torch
 import typer
 
 import mambatile
-from mambatile.huggingface import patch_transformers
+from mambatile.integrations.transformers import patch_transformers
 from mambatile.runtime.launch import gpu_of
 from mambatile.runtime.timing import Stopwatch
 from mambatile_reference.peers import MAMBA_SSM, mamba_serving
-from mambatile_suites.benchmarks.configurations import Sources
-from mambatile_suites.benchmarks.measure import running
-from mambatile_suites.benchmarks.plan import stored_records
-from mambatile_suites.cases.case import Case
-from mambatile_suites.cases.grids import MAMBA2_2_7B
-from mambatile_suites.cases.names import DTYPES
-from mambatile_suites.implementations import OURS, resolve
-from mambatile_suites.machine import usable_device
+from mambatile_suites.bench.configurations import Sources
+from mambatile_suites.bench.measure import running
+from mambatile_suites.bench.plan import stored_records
+from mambatile_suites.core.case import DTYPES
+from mambatile_suites.core.device import usable_device
+from mambatile_suites.core.implementation import OURS
+from mambatile_suites.core.registry import resolve
+from mambatile_suites.core.status import CannotJudgeError, Status
+from mambatile_suites.operators.scan.case import Case
+from mambatile_suites.operators.scan.grids import MAMBA2_2_7B
 from mambatile_suites.stacks.current import current_stack
-from mambatile_suites.status import CannotJudgeError, Status
 
 Side = Callable[[], AbstractContextManager[object]]
 PREFILL = Case.parse(MAMBA2_2_7B)
@@ -69,7 +70,7 @@ def sides(model: Any, case: Case, device: torch.device) -> dict[str, Side]:
     space, gpu = resolve(MAMBA_SSM.name, device).space, gpu_of(device)
     assert space is not None
     sources = Sources(gpu, current_stack(), None, stored_records(None, device), tuned=False)
-    entry = sources.entry(MAMBA_SSM.name, space, case)
+    entry = sources.entry(MAMBA_SSM.name, space, case, has_autotuner=True)
     theirs = mamba_serving.operators()
 
     @contextmanager

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mambatile.patching import Operators
+from mambatile.integrations.patching import Operators
 from mambatile_reference.peers import mamba
 from mambatile_reference.peers.loading import bare_packages
 

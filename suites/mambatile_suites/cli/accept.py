@@ -12,6 +12,7 @@ import typer
 from filelock import FileLock
 
 from mambatile_suites.cli.compare import DEFAULT_THRESHOLD, Threshold, parse_threshold
+from mambatile_suites.core.status import CannotJudgeError, Status, worst
 from mambatile_suites.gate import comparison
 from mambatile_suites.gate.acceptance import bests, dropped, objections, regressions
 from mambatile_suites.gate.baselines import LOCAL, Baseline, Lookup, baseline_path
@@ -19,7 +20,6 @@ from mambatile_suites.gate.model import Acceptance, Run
 from mambatile_suites.gate.runfile import DEFAULT_RUN, parse_run, read_document, read_run, write_document
 from mambatile_suites.gate.verdict import judge, restrict
 from mambatile_suites.gate.wording import counted, listed, one_line
-from mambatile_suites.status import CannotJudgeError, Status, worst
 
 
 def command(

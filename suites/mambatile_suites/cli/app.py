@@ -11,7 +11,7 @@ from typing import Any, TextIO
 import typer
 
 from mambatile_suites.cli import COMMANDS
-from mambatile_suites.status import CannotJudgeError, Status
+from mambatile_suites.core.status import CannotJudgeError, Status
 
 
 def exiting(command: Callable[..., Status]) -> Callable[..., None]:

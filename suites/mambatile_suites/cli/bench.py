@@ -5,16 +5,16 @@ from typing import Annotated
 
 import typer
 
-from mambatile_suites.benchmarks.request import BenchRequest
+from mambatile_suites.bench.job import BenchRequest
+from mambatile_suites.bench.run import measure
 from mambatile_suites.cli import options
+from mambatile_suites.core.replacing import replacing
+from mambatile_suites.core.status import Status
 from mambatile_suites.gate.baselines import Lookup
 from mambatile_suites.gate.runfile import DEFAULT_RUN, read_run
 from mambatile_suites.gate.verdict import accept_command, judge
-from mambatile_suites.job import measure
-from mambatile_suites.replacing import replacing
 from mambatile_suites.report import report_paths
 from mambatile_suites.report.terminal import print_times, print_verdict
-from mambatile_suites.status import Status
 
 
 def command(

@@ -5,11 +5,11 @@ from typing import Annotated, Literal
 
 import typer
 
+from mambatile_suites.check.display import print_check
 from mambatile_suites.cli import options
-from mambatile_suites.equivalence.display import print_check
-from mambatile_suites.machine import usable_device
+from mambatile_suites.core.device import usable_device
+from mambatile_suites.core.status import CannotJudgeError, Status
 from mambatile_suites.stacks.current import current_stack, print_stack
-from mambatile_suites.status import CannotJudgeError, Status
 
 Declared = Annotated[
     list[str] | None,
@@ -50,11 +50,11 @@ def command(
 ) -> Status:
     """Hold implementations to the float64 reference, to Triton and to the properties, on fixed and random cases."""
     device = usable_device(require_gpu)
-    from mambatile_suites.cases import kept
-    from mambatile_suites.equivalence.suite import Request, check
-    from mambatile_suites.operators import parse_case
+    from mambatile_suites.check.suite import CheckRequest, check
+    from mambatile_suites.core import kept
+    from mambatile_suites.core.registry import parse_case
 
-    request = Request(
+    request = CheckRequest(
         impls=list(dict.fromkeys(impls or [])),
         cases=list(dict.fromkeys(map(parse_case, cases or []))),
         examples=examples,

@@ -6,12 +6,12 @@ from typing import Annotated
 import typer
 
 from mambatile_suites.cli import options
+from mambatile_suites.core.status import CannotJudgeError, Status
 from mambatile_suites.gate.baselines import Baseline
 from mambatile_suites.gate.comparison import comparison_with
 from mambatile_suites.gate.runfile import read_run
 from mambatile_suites.gate.verdict import accept_command
 from mambatile_suites.report.terminal import print_verdict
-from mambatile_suites.status import CannotJudgeError, Status
 
 DEFAULT_THRESHOLD = "3%"
 THRESHOLD_HELP = "The slowdown that fails: a fraction (0.05) or a percentage (5%)."

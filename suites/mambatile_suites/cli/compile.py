@@ -6,10 +6,10 @@ from typing import Annotated
 import typer
 
 from mambatile.runtime.toolchain import cutile_has_wheel
-from mambatile_suites.compilation import step
-from mambatile_suites.compilation.build import COMPILE_SECONDS
-from mambatile_suites.compilation.targets import TARGETS, parse_targets
-from mambatile_suites.status import CannotJudgeError, Status
+from mambatile_suites.core.status import CannotJudgeError, Status
+from mambatile_suites.kernel_checks.compilation import step
+from mambatile_suites.kernel_checks.compilation.build import COMPILE_SECONDS
+from mambatile_suites.kernel_checks.compilation.targets import TARGETS, parse_targets
 
 TARGET_HELP = f"One of {', '.join(f'sm_{arch}' for arch in TARGETS)}; repeatable. Default: all."
 LONGEST_TIMEOUT = 86400
@@ -36,5 +36,5 @@ def command(
         baselines.mkdir(parents=True, exist_ok=True)
     if not cutile_has_wheel():
         raise CannotJudgeError(f"{step.NO_WHEEL} Run the compile check on Linux.")
-    request = step.Request(baselines, archs, export, timeout, require_baseline)
+    request = step.CompileRequest(baselines, archs, export, timeout, require_baseline)
     return Status((step.accept(request, reason.strip()) if accept else step.check(request)).status)

@@ -9,6 +9,8 @@ import typer
 
 from mambatile_suites.cli import options
 from mambatile_suites.cli.compare import DEFAULT_THRESHOLD, Threshold, parse_threshold
+from mambatile_suites.core.replacing import replacing
+from mambatile_suites.core.status import CannotJudgeError, Status
 from mambatile_suites.gate.baselines import Lookup
 from mambatile_suites.gate.comparison import comparison_with
 from mambatile_suites.gate.required import STEP, require_baseline_in
@@ -16,9 +18,7 @@ from mambatile_suites.gate.runfile import DEFAULT_RUN, read_run, write_document
 from mambatile_suites.gate.shards import join, read_part
 from mambatile_suites.gate.verdict import LABELS, accept_command
 from mambatile_suites.gate.wording import one_line
-from mambatile_suites.replacing import replacing
 from mambatile_suites.report import markdown, publish, report_paths
-from mambatile_suites.status import CannotJudgeError, Status
 
 
 def command(

@@ -8,14 +8,14 @@ import typer
 
 from mambatile_suites.cli import options
 from mambatile_suites.cli.compare import THRESHOLD_HELP, parse_threshold
+from mambatile_suites.core.replacing import replacing
+from mambatile_suites.core.status import Status
 from mambatile_suites.gate.baselines import Lookup
 from mambatile_suites.gate.comparison import comparison_with, stored_comparison
 from mambatile_suites.gate.runfile import DEFAULT_RUN, parse_run, read_document
 from mambatile_suites.gate.verdict import accept_command
-from mambatile_suites.replacing import replacing
 from mambatile_suites.report import publish, report_paths
 from mambatile_suites.report.history import read_history
-from mambatile_suites.status import Status
 
 
 def command(

@@ -7,17 +7,17 @@ import typer
 
 from mambatile_suites.cli import options
 from mambatile_suites.cli.compare import DEFAULT_THRESHOLD, Threshold, parse_threshold
+from mambatile_suites.core.claim import ANNOUNCED
+from mambatile_suites.core.device import usable_device
+from mambatile_suites.core.status import CannotJudgeError, Status
 from mambatile_suites.gate.runfile import DEFAULT_RUN
-from mambatile_suites.machine import usable_device
 from mambatile_suites.report import tables
 from mambatile_suites.report.markdown import escape, literal
 from mambatile_suites.reproduce import evidence as parts
 from mambatile_suites.reproduce import reproduction, results
-from mambatile_suites.reproduce.claim import ANNOUNCED
 from mambatile_suites.reproduce.document import Block, Heading, print_blocks, write_markdown
 from mambatile_suites.reproduce.verdict import conclude
 from mambatile_suites.stacks.current import current_stack
-from mambatile_suites.status import CannotJudgeError, Status
 
 OUT = DEFAULT_RUN.parent / "reproduce"
 STORED = "Stored result, from {}. `mambatile reproduce` wrote this from run files, and measured nothing."

@@ -7,27 +7,27 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from mambatile_suites.benchmarks.request import BenchRequest
+from mambatile_suites.bench.job import BenchRequest
+from mambatile_suites.bench.run import measure
+from mambatile_suites.check.display import print_check, print_summary
 from mambatile_suites.cli import options
 from mambatile_suites.cli.compare import DEFAULT_THRESHOLD, Threshold, parse_threshold
-from mambatile_suites.compilation.step import compile_step
-from mambatile_suites.equivalence.display import print_check, print_summary
+from mambatile_suites.core.replacing import replacing
+from mambatile_suites.core.status import Status
 from mambatile_suites.gate.baselines import Lookup
 from mambatile_suites.gate.model import Checked, Step
 from mambatile_suites.gate.required import require_baseline_in
 from mambatile_suites.gate.runfile import DEFAULT_RUN, read_run
 from mambatile_suites.gate.verdict import accept_command
-from mambatile_suites.job import measure
-from mambatile_suites.replacing import replacing
+from mambatile_suites.kernel_checks.compilation.step import compile_step
 from mambatile_suites.report import publish, report_paths
-from mambatile_suites.status import Status
-from mambatile_suites.versus import rematch
+from mambatile_suites.versus import confirmation
 from mambatile_suites.versus.turns import grid_options
 
 if TYPE_CHECKING:
     import torch
 
-    from mambatile_suites.equivalence.suite import Task
+    from mambatile_suites.check.suite import Task
 
 
 def command(
@@ -65,7 +65,7 @@ def command(
         check = None if no_check else partial(_check, named, examples, seed, baselines, verbose)
         done = measure(request, require_gpu=require_gpu, resume=resume, verbose=verbose, check=check, threshold=share)
         if done.finished and confirm and done.baseline:
-            rematch.confirm(path, done.comparison.judge(read_run(path)), grid_options(grid), done.baseline.path)
+            confirmation.confirm(path, done.comparison.judge(read_run(path)), grid_options(grid), done.baseline.path)
         accept = accept_command(path, baselines)
         if require_baseline:
             require_baseline_in(path, done.comparison.base, accept)
@@ -82,9 +82,11 @@ def _check(
     device: "torch.device",
     extra: "Sequence[Task]",
 ) -> tuple[list[Step], list[Checked]]:
-    from mambatile_suites.equivalence import suite
+    from mambatile_suites.check import suite
 
-    request = suite.Request(impls, [], examples, seed, options.CASE_SECONDS, budgeted=not impls and examples is None)
+    request = suite.CheckRequest(
+        impls, [], examples, seed, options.CASE_SECONDS, budgeted=not impls and examples is None
+    )
     step, checked = suite.check(request, device, extra)
     if verbose:
         print_check(step, checked, verbose)

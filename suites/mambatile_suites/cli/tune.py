@@ -4,10 +4,9 @@ from typing import Annotated
 
 import typer
 
-from mambatile_suites.cases.grids import select
 from mambatile_suites.cli import options
-from mambatile_suites.machine import usable_device
-from mambatile_suites.status import Status
+from mambatile_suites.core.device import usable_device
+from mambatile_suites.core.status import Status
 
 
 def command(
@@ -23,9 +22,11 @@ def command(
     timeout: Annotated[float, typer.Option(min=1, metavar="SECONDS", help="For one candidate.")] = 90.0,
 ) -> Status:
     """Search each implementation's candidates on this GPU, and keep the winners as records."""
+    from mambatile_suites.core.grids import select
+
     chosen, device = select(grid, cases or []), usable_device(require_gpu=True)
     from mambatile.runtime.tuning import records
-    from mambatile_suites import tuning
+    from mambatile_suites.bench import tuning
 
     studies = list(tuning.plan(impls or [], chosen, device, force))
     tuning.search(studies, device, workers, timeout)

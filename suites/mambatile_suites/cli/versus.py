@@ -9,11 +9,11 @@ import typer
 
 from mambatile_suites.cli import options
 from mambatile_suites.cli.compare import DEFAULT_THRESHOLD, Threshold, parse_threshold
+from mambatile_suites.core.replacing import replacing
+from mambatile_suites.core.status import Status
 from mambatile_suites.gate.runfile import DEFAULT_RUN
 from mambatile_suites.gate.verdict import REPLAY_OUT, judge
-from mambatile_suites.replacing import replacing
 from mambatile_suites.report import publish, report_paths
-from mambatile_suites.status import Status
 from mambatile_suites.versus.resources import compare_resources, compare_usage
 from mambatile_suites.versus.sides import HERE, OURS, modules_of, open_side
 from mambatile_suites.versus.turns import grid_options, take_turns

@@ -5,13 +5,13 @@ from dataclasses import replace
 from statistics import median
 from typing import TypeVar
 
+from mambatile_suites.core.status import Status
 from mambatile_suites.gate.findings import Pair, missing
 from mambatile_suites.gate.model import Best, Measurement, Run
 from mambatile_suites.gate.rows import Row, eager_growth, growth
 from mambatile_suites.gate.timing import unsteadiness
 from mambatile_suites.gate.verdict import judge, restrict
 from mambatile_suites.gate.wording import percent
-from mambatile_suites.status import Status
 
 Amount = TypeVar("Amount", int, float)
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from mambatile_suites.core.status import CannotJudgeError
 from mambatile_suites.gate.changes import stack_changes
 from mambatile_suites.gate.model import Header, Run
 from mambatile_suites.gate.runfile import read_run
 from mambatile_suites.gate.verdict import restrict
-from mambatile_suites.status import CannotJudgeError
 
 LOCAL = Path("baselines")
 _PACKAGE = Path(__file__).resolve().parents[1]

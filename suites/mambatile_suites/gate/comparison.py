@@ -4,13 +4,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from mambatile_suites.core.status import CannotJudgeError
 from mambatile_suites.gate.baselines import Baseline
 from mambatile_suites.gate.decode import MalformedError, decoder, member, require
 from mambatile_suites.gate.model import Run
 from mambatile_suites.gate.runfile import document_of, parse_run, read_document, write_document
 from mambatile_suites.gate.timing import THRESHOLD
 from mambatile_suites.gate.verdict import REPLAY, Verdict, judge
-from mambatile_suites.status import CannotJudgeError
 
 KEY = "mambatile_comparison"
 

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from statistics import median
 
-from mambatile_suites.gate.drifts import copy_bandwidth
+from mambatile_suites.core.status import Status
+from mambatile_suites.gate.drift import copy_bandwidth
 from mambatile_suites.gate.model import CHECK, COMPILE, Measurement, Run
 from mambatile_suites.gate.wording import duration
-from mambatile_suites.status import Status
 
 PEERS = ("mamba_ssm", "tilegym", "torch.compile")
 Pair = tuple[str, str]  # (impl, case)

@@ -3,10 +3,10 @@
 from dataclasses import replace
 from pathlib import Path
 
+from mambatile_suites.core.status import CannotJudgeError
 from mambatile_suites.gate.findings import fault
 from mambatile_suites.gate.model import Measurement
 from mambatile_suites.gate.runfile import parse_run, read_document, write_document
-from mambatile_suites.status import CannotJudgeError
 
 
 def replace_measurements(path: Path, second_path: Path) -> None:

@@ -62,7 +62,7 @@ class Usage:
 
 
 @dataclass(frozen=True)
-class Rematch:
+class Confirmation:
     """How a suspect fared when it took turns with the baseline's commit on one card."""
 
     commit: str
@@ -106,7 +106,7 @@ class Details:
     attempt: int = 1  # 2 once a suspect has been measured again
     kernel_usage: dict[str, Usage] = field(default_factory=dict)  # by kernel name, for a call that can be captured
     rest: float = 0.0  # the GPU's idle time between bursts of samples, as a multiple of its busy time
-    rematch: Rematch | None = None
+    rematch: Confirmation | None = None
     loop_seconds: float | None = None  # per eager call, in a loop that ends by waiting for the GPU
     throttled: list[str] = field(default_factory=list)  # NVML's reasons for a low clock, other than the power cap
     best: Best | None = None  # in a baseline that replaced another

@@ -3,11 +3,11 @@
 from dataclasses import replace
 from pathlib import Path
 
+from mambatile_suites.core.status import Status
 from mambatile_suites.gate.model import Run, Step
 from mambatile_suites.gate.runfile import read_run, rewrite_header
 from mambatile_suites.gate.verdict import judge
 from mambatile_suites.gate.wording import listed
-from mambatile_suites.status import Status
 
 STEP = "baseline"
 

@@ -3,14 +3,14 @@
 from dataclasses import replace
 from pathlib import Path
 
+from mambatile_suites.core.status import CannotJudgeError, Status
 from mambatile_suites.gate.changes import changes
+from mambatile_suites.gate.drift import drift
 from mambatile_suites.gate.findings import missing
-from mambatile_suites.gate.machine import drift
 from mambatile_suites.gate.model import CHECK, COMPILE, Calibration, Header, Run, Step
 from mambatile_suites.gate.runfile import read_run
 from mambatile_suites.gate.timing import THRESHOLD, unsteadiness
 from mambatile_suites.gate.wording import counted, listed, one_line
-from mambatile_suites.status import CannotJudgeError, Status
 
 
 def read_earlier(path: Path, header: Header) -> Run | None:

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from statistics import fmean, median
 
+from mambatile_suites.core.status import Status
+from mambatile_suites.gate.drift import Drift
 from mambatile_suites.gate.findings import Finding, fault
 from mambatile_suites.gate.interval import Ratio
-from mambatile_suites.gate.machine import Drift
-from mambatile_suites.gate.model import Measurement, Rematch, Run
+from mambatile_suites.gate.model import Confirmation, Measurement, Run
 from mambatile_suites.gate.timing import CLOCK_SPREAD, Timing, compare_times
 from mambatile_suites.gate.why import why
 from mambatile_suites.gate.wording import duration, interval, mebibytes, percent
-from mambatile_suites.status import Status
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Row:
     gated: bool
     base: Measurement | None = None
     timing: Timing | None = None  # None without a baseline by the same timer
-    rematch: Rematch | None = None  # if it was with this baseline's commit, and at this threshold
+    rematch: Confirmation | None = None  # if it was with this baseline's commit, and at this threshold
     host: float = 1.0  # by what factor the host itself is shown to have slowed
 
     @property
@@ -166,7 +166,7 @@ def row_findings(row: Row, drift: Drift | None) -> Iterator[Finding]:
         yield timed(status, f"{row.impl}'s eager time grew on {row.case}", [eager, *rematch])
 
 
-def _rematch(rematch: Rematch) -> str:
+def _rematch(rematch: Confirmation) -> str:
     change = f"{percent(rematch.ratio)} ({interval(Ratio(rematch.ratio, rematch.low, rematch.high))})"
     text = f"taking turns with the baseline's commit, {rematch.commit[:12]}, on one card: {rematch.outcome}, {change}."
     if rematch.passed:

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from mambatile.runtime.atomic import write_text
+from mambatile_suites.core.status import CannotJudgeError
 from mambatile_suites.gate.decode import MalformedError, decoder, member, require
 from mambatile_suites.gate.model import Details, Header, Measurement, Run
-from mambatile_suites.status import CannotJudgeError
 
 KEY = "mambatile"
 FORMAT = 1

@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from mambatile_suites.cases.names import NamedCase
+from mambatile_suites.core.case import NamedCase
+from mambatile_suites.core.status import CannotJudgeError, Status
 from mambatile_suites.gate.changes import changes, provenance
 from mambatile_suites.gate.model import Header, Machine, Run, Shard, Step
 from mambatile_suites.gate.runfile import parse_run, read_document
 from mambatile_suites.gate.wording import counted, listed
-from mambatile_suites.status import CannotJudgeError, Status
 
 
 def split(cases: list[NamedCase], text: str, narrowed: bool) -> tuple[Shard, list[NamedCase]]:

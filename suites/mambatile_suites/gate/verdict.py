@@ -6,15 +6,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from mambatile_suites.core.status import Status, worst
 from mambatile_suites.gate.changes import Change, changes, stack_changes
-from mambatile_suites.gate.drifts import Group, by_machine
+from mambatile_suites.gate.drift import Group, by_machine
 from mambatile_suites.gate.findings import Finding, Pair, completeness, correctness, impossibility, plausibility
 from mambatile_suites.gate.model import Run, Skip
 from mambatile_suites.gate.rows import EAGER, Row, pair_up, row_findings
 from mambatile_suites.gate.runfile import DEFAULT_RUN
 from mambatile_suites.gate.timing import REPLAY_SHIFT, THRESHOLD
 from mambatile_suites.gate.wording import counted, listed, one_line, percent
-from mambatile_suites.status import Status, worst
 
 # What measures one case again, given its --impl and --case, and leaves this run's files alone.
 REPLAY_OUT = ("--out", (DEFAULT_RUN.parent / "replay").as_posix())

@@ -3,12 +3,12 @@
 from pathlib import Path
 
 from mambatile.runtime.atomic import write_text
+from mambatile_suites.core.status import Status
 from mambatile_suites.gate.model import Run
 from mambatile_suites.gate.verdict import Verdict
 from mambatile_suites.report import junit, markdown, page
 from mambatile_suites.report.history import History
 from mambatile_suites.report.terminal import print_verdict
-from mambatile_suites.status import Status
 
 
 def report_paths(folder: Path) -> list[Path]:

@@ -5,13 +5,13 @@ from datetime import UTC, datetime
 from pathlib import Path
 from statistics import geometric_mean
 
+from mambatile_suites.core.status import CannotJudgeError
 from mambatile_suites.gate.model import Run
 from mambatile_suites.gate.runfile import read_run
 from mambatile_suites.gate.wording import percent
 from mambatile_suites.report.charts import Chart, Series, line_chart
 from mambatile_suites.report.speed import by_impl, speedup
 from mambatile_suites.report.tables import NONE, Table, day
-from mambatile_suites.status import CannotJudgeError
 
 
 @dataclass(frozen=True)

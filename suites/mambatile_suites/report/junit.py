@@ -3,11 +3,11 @@
 from statistics import median
 from xml.etree import ElementTree
 
+from mambatile_suites.core.status import Status
 from mambatile_suites.gate.findings import Finding, Pair
 from mambatile_suites.gate.model import Run
 from mambatile_suites.gate.verdict import Verdict
 from mambatile_suites.gate.wording import one_line
-from mambatile_suites.status import Status
 
 TAGS = {Status.FAILED: "failure", Status.CANNOT_JUDGE: "error", Status.NOISY: "error"}
 

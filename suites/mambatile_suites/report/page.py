@@ -4,7 +4,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from mambatile_suites.gate import wording
 from mambatile_suites.gate.changes import provenance
-from mambatile_suites.gate.drifts import copy_bandwidth
+from mambatile_suites.gate.drift import copy_bandwidth
 from mambatile_suites.gate.model import Run
 from mambatile_suites.gate.verdict import Verdict
 from mambatile_suites.report import charts, speed, tables

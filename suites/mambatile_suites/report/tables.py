@@ -3,15 +3,15 @@
 from dataclasses import dataclass
 from statistics import median
 
+from mambatile_suites.core.status import Status
 from mambatile_suites.gate import wording
 from mambatile_suites.gate.changes import provenance
-from mambatile_suites.gate.drifts import copy_bandwidth
+from mambatile_suites.gate.drift import copy_bandwidth
 from mambatile_suites.gate.findings import fault, missing
 from mambatile_suites.gate.model import Measurement, Run
 from mambatile_suites.gate.rows import Row
 from mambatile_suites.gate.verdict import LABELS, Verdict
 from mambatile_suites.report.speed import Speedup, by_impl, is_nearest
-from mambatile_suites.status import Status
 
 NONE = "-"
 NEAREST = "* The peer was not tuned for this case and compiler, and used the nearest configuration."

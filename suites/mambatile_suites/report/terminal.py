@@ -6,12 +6,12 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
+from mambatile_suites.core.status import Status
 from mambatile_suites.gate.findings import Finding
 from mambatile_suites.gate.model import Run
 from mambatile_suites.gate.verdict import Verdict
 from mambatile_suites.gate.wording import listed, one_line
 from mambatile_suites.report import speed, tables
-from mambatile_suites.status import Status
 
 MOST_LINES = 5  # of a list, unless every line is asked for
 STYLES = {Status.PASSED: "green", Status.FAILED: "red", Status.CANNOT_JUDGE: "yellow", Status.NOISY: "yellow"}

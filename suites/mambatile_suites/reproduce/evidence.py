@@ -4,11 +4,11 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
+from mambatile_suites.core.status import CannotJudgeError
 from mambatile_suites.gate.baselines import search_path
 from mambatile_suites.gate.model import Run
 from mambatile_suites.gate.runfile import read_run
 from mambatile_suites.gate.wording import one_line
-from mambatile_suites.status import CannotJudgeError
 
 PEERS = MAMBA_SSM, TILEGYM = "mamba_ssm", "tilegym"
 AUTO, THREE_KERNEL, FUSED = "mambatile", "mambatile-three-kernel", "mambatile-fused"

@@ -10,14 +10,14 @@ from collections.abc import Callable
 from pathlib import Path
 from statistics import geometric_mean
 
+from mambatile_suites.core.claim import ANNOUNCED
 from mambatile_suites.gate.baselines import SHIPPED
-from mambatile_suites.gate.drifts import copy_bandwidth
+from mambatile_suites.gate.drift import copy_bandwidth
 from mambatile_suites.gate.model import Measurement, Run
 from mambatile_suites.gate.runfile import read_run
 from mambatile_suites.report.markdown import grid
 from mambatile_suites.report.speed import by_impl, is_nearest, speedup, speedups
 from mambatile_suites.report.tables import NEAREST, NONE, Table
-from mambatile_suites.reproduce.claim import ANNOUNCED
 from mambatile_suites.reproduce.evidence import (
     AUTO,
     CHUNKS,

@@ -8,22 +8,20 @@ from pathlib import Path
 import torch
 
 from mambatile_reference.peers.tilegym import LARGEST_CHUNK
-from mambatile_suites import tuning
-from mambatile_suites.benchmarks import process
-from mambatile_suites.benchmarks.job import Entry, Job
-from mambatile_suites.benchmarks.plan import plan, stored_records
-from mambatile_suites.benchmarks.precompile import precompile
-from mambatile_suites.benchmarks.request import BenchRequest
-from mambatile_suites.benchmarks.timer import Timer
-from mambatile_suites.cases.case import Case
-from mambatile_suites.cases.grids import GRIDS
+from mambatile_suites.bench import process, tuning
+from mambatile_suites.bench.job import BenchRequest, Entry, Job
+from mambatile_suites.bench.plan import plan, stored_records
+from mambatile_suites.bench.precompile import precompile
+from mambatile_suites.bench.timer import Timer
+from mambatile_suites.core.claim import BENCHMARK
 from mambatile_suites.gate.baselines import Lookup
 from mambatile_suites.gate.model import Run, Stack
 from mambatile_suites.gate.resumption import read_earlier
 from mambatile_suites.gate.runfile import read_run
 from mambatile_suites.gate.timing import THRESHOLD, unsteadiness
+from mambatile_suites.operators.scan.case import Case
+from mambatile_suites.operators.scan.grids import GRIDS
 from mambatile_suites.reproduce import ablation
-from mambatile_suites.reproduce.claim import BENCHMARK
 from mambatile_suites.reproduce.evidence import (
     ABLATION,
     AUTO,
@@ -86,7 +84,7 @@ class Setup:
         planned = [*(entry.pair for entry in entries), *((skip.impl, skip.case) for skip in job.header.skipped)]
         # Only ours is gated, so that the file can be the baseline of `mambatile run` on its grid.
         header = replace(job.header, grid=part, planned=planned, gated=job.header.gated[:1])
-        return replace(job, entries=entries, header=header, dissected=part in (PUBLISHED, MODELS, OPTIONS))
+        return replace(job, entries=entries, header=header, profiled=part in (PUBLISHED, MODELS, OPTIONS))
 
     def _time(self, job: Job, timer: Timer, earlier: Run | None) -> bool:
         if not process.time_job(job, self.device, timer, earlier):

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Mapping
 
-from mambatile_suites.cases.case import Case
+from mambatile_suites.core.claim import ANNOUNCED
+from mambatile_suites.operators.scan.case import Case
 from mambatile_suites.report import charts, page
-from mambatile_suites.reproduce.claim import ANNOUNCED
 from mambatile_suites.reproduce.document import Plot
 
 

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from mambatile_suites.cases.case import Case
 from mambatile_suites.gate.interval import Ratio, geometric_mean_of_ratios, ratio_of_medians
 from mambatile_suites.gate.model import Measurement, Run
 from mambatile_suites.gate.timing import samples
+from mambatile_suites.operators.scan.case import Case
 from mambatile_suites.report.speed import by_impl, speedup
 from mambatile_suites.report.tables import NONE
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from statistics import median
 
+from mambatile_suites.core.claim import ANNOUNCED, BENCHMARK, SOURCE
 from mambatile_suites.gate.changes import provenance
 from mambatile_suites.gate.model import Run
 from mambatile_suites.gate.wording import counted
@@ -10,7 +11,6 @@ from mambatile_suites.report import speed, tables
 from mambatile_suites.report.markdown import escape, literal
 from mambatile_suites.report.tables import NONE, Table
 from mambatile_suites.reproduce import ablation, sensitivity, verdict
-from mambatile_suites.reproduce.claim import ANNOUNCED, BENCHMARK, SOURCE
 from mambatile_suites.reproduce.document import Block, Heading, Plot
 from mambatile_suites.reproduce.evidence import (
     ABLATION,

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterator
 from statistics import median
 
-from mambatile_suites.cases.case import Case
-from mambatile_suites.gate.drifts import copy_bandwidth
+from mambatile_suites.gate.drift import copy_bandwidth
 from mambatile_suites.gate.findings import fault
 from mambatile_suites.gate.model import Measurement, Run
 from mambatile_suites.gate.wording import counted, percent
+from mambatile_suites.operators.scan.case import Case
 from mambatile_suites.report.speed import is_nearest, speedup
 from mambatile_suites.report.tables import NEAREST, NONE, Table
 from mambatile_suites.reproduce.document import Block, Heading

@@ -4,13 +4,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from statistics import geometric_mean, median
 
-from mambatile_suites.cases.case import Case
+from mambatile_suites.core.claim import BENCHMARK
 from mambatile_suites.gate.findings import fault
 from mambatile_suites.gate.model import Measurement, Run
 from mambatile_suites.gate.wording import duration
+from mambatile_suites.operators.scan.case import Case
 from mambatile_suites.report.speed import speedup
 from mambatile_suites.report.tables import NONE, Table
-from mambatile_suites.reproduce.claim import BENCHMARK
 from mambatile_suites.reproduce.evidence import AUTO, CHUNKS, MAMBA_SSM, MODELS, NAMES, PUBLISHED, TILEGYM, Evidence
 from mambatile_suites.reproduce.ratios import Points, points_of, times
 

@@ -5,16 +5,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import median
 
-from mambatile_suites.cases.case import Case
+from mambatile_suites.core.claim import ANNOUNCED, BENCHMARK
+from mambatile_suites.core.status import Status, worst
 from mambatile_suites.gate.findings import Finding
 from mambatile_suites.gate.model import Header, Run
 from mambatile_suites.gate.timing import unsteadiness
 from mambatile_suites.gate.verdict import LABELS, judge
 from mambatile_suites.gate.wording import counted, listed, one_line
-from mambatile_suites.reproduce.claim import ANNOUNCED, BENCHMARK
+from mambatile_suites.operators.scan.case import Case
 from mambatile_suites.reproduce.evidence import MAMBA_SSM, PUBLISHED, REPEAT, TILEGYM, Evidence, all_gated
 from mambatile_suites.reproduce.ratios import Gain, gain_in, times
-from mambatile_suites.status import Status, worst
 
 # What makes the kernels and runs them. The rest is listed where it differs, and does not bar a confirmation.
 DECISIVE = ("GPU", "Compute capability", "mamba_ssm", "Triton", "cuTile", "tileiras", "PyTorch")

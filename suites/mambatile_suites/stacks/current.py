@@ -12,8 +12,8 @@ from packaging.utils import canonicalize_name
 
 from mambatile.runtime.driver import find_driver
 from mambatile.runtime.toolchain import find_tileiras
+from mambatile_suites.core.claim import ANNOUNCED
 from mambatile_suites.gate.model import Component, Stack
-from mambatile_suites.reproduce.claim import ANNOUNCED
 from mambatile_suites.stacks.locks import lock_names, lock_path, read_lock
 
 TILEIRAS = "nvidia-cuda-tileiras"

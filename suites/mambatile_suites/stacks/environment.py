@@ -10,8 +10,8 @@ import tempfile
 from importlib.util import find_spec
 from pathlib import Path
 
+from mambatile_suites.core.status import CannotJudgeError
 from mambatile_suites.stacks.plan import Plan, Step, digest
-from mambatile_suites.status import CannotJudgeError
 
 RECEIPT = "mambatile-receipt.json"
 

@@ -8,7 +8,7 @@ from typing import Literal
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
-from mambatile_suites.status import CannotJudgeError
+from mambatile_suites.core.status import CannotJudgeError
 
 DEFAULT = "disclosed"
 Flavour = Literal["gpu", "cpu"]

@@ -9,9 +9,9 @@ from pathlib import Path
 from packaging.requirements import Requirement
 
 from mambatile_reference.peers import PEERS
+from mambatile_suites.core.status import CannotJudgeError
 from mambatile_suites.stacks.locks import DEFAULT, Flavour, Pin, lock_names, lock_path, read_lock
-from mambatile_suites.stacks.request import Request
-from mambatile_suites.status import CannotJudgeError
+from mambatile_suites.stacks.request import StackRequest
 
 LATEST = "latest"
 FILES = "files"  # no torch: enough for the commands that read run files alone
@@ -37,7 +37,7 @@ class Plan:
     floating: bool  # the same steps may install something else tomorrow, so they run every time
 
 
-def make_plan(request: Request, flavour: Flavour, root: Path) -> Plan:
+def make_plan(request: StackRequest, flavour: Flavour, root: Path) -> Plan:
     overrides, python = request.overrides, f"py{sys.version_info.major}.{sys.version_info.minor}"
     if request.stack == FILES:
         if overrides:

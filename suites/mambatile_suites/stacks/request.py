@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mambatile.runtime.driver import driver_problem, find_driver
+from mambatile_suites.core.status import CannotJudgeError
 from mambatile_suites.stacks.locks import DEFAULT, Flavour, Pin, parse_pin
-from mambatile_suites.status import CannotJudgeError
 
 SHORT_NAMES = {"cutile": "cuda-tile", "tileiras": "nvidia-cuda-tileiras"}
 # tileiras works only beside the ptxas and libnvvm of its own major.minor release. Their patch numbers are their own.
@@ -15,7 +15,7 @@ BESIDE_TILEIRAS = ("nvidia-cuda-nvcc", "nvidia-nvvm")
 
 
 @dataclass(frozen=True)
-class Request:
+class StackRequest:
     stack: str  # a shipped lock's name, "latest", or the path of a lock file
     overrides: dict[str, Pin]  # by package name
     chosen: bool  # whether --stack or --with was given
@@ -25,7 +25,7 @@ class Request:
     rest: list[str]  # for the command
 
 
-def parse_request(arguments: Sequence[str]) -> Request:
+def parse_request(arguments: Sequence[str]) -> StackRequest:
     parser = argparse.ArgumentParser(prog="nox --", add_help=False, allow_abbrev=False)
     parser.add_argument("--stack", metavar="NAME|latest|FILE")
     parser.add_argument("--with", dest="overrides", metavar="PACKAGE==VERSION", action="append", default=[])
@@ -37,7 +37,7 @@ def parse_request(arguments: Sequence[str]) -> Request:
     overrides = {pin.name: pin for text in options.overrides for pin in override_pins(text)}
     chosen = options.stack is not None or bool(overrides)
     stack = DEFAULT if options.stack is None else options.stack
-    return Request(stack, overrides, chosen, options.no_gpu, options.require_gpu, options.wait_for_gpu, rest)
+    return StackRequest(stack, overrides, chosen, options.no_gpu, options.require_gpu, options.wait_for_gpu, rest)
 
 
 def override_pins(text: str) -> list[Pin]:
@@ -62,7 +62,7 @@ def require_gpu() -> None:
         )
 
 
-def choose_flavour(request: Request, *, uses_gpu: bool) -> Flavour:
+def choose_flavour(request: StackRequest, *, uses_gpu: bool) -> Flavour:
     """Which of a stack's two locks to install. A driver that cannot serve stops a job that is there for the GPU."""
     driver = None if request.no_gpu else find_driver()
     problem = driver_problem(driver)

@@ -11,11 +11,11 @@ from pathlib import Path
 
 import nox
 
+from mambatile_suites.core.status import CannotJudgeError, Status
 from mambatile_suites.stacks.environment import present_python, say, stack_python
+from mambatile_suites.stacks.gpu_lock import gpu_turn
 from mambatile_suites.stacks.plan import FILES, make_plan
-from mambatile_suites.stacks.request import Request, choose_flavour, parse_request, require_gpu
-from mambatile_suites.stacks.turns import gpu_turn
-from mambatile_suites.status import CannotJudgeError, Status
+from mambatile_suites.stacks.request import StackRequest, choose_flavour, parse_request, require_gpu
 
 SOURCE_ROOTS = ("kernels", "reference", "suites")
 GPU_COMMANDS = ("run", "check", "tune", "bench", "versus", "reproduce")
@@ -60,7 +60,7 @@ def exit_status() -> Iterator[None]:
         raise SystemExit(int(Status.CANNOT_JUDGE)) from None
 
 
-def prepare(session: nox.Session, request: Request, *, uses_gpu: bool) -> Path:
+def prepare(session: nox.Session, request: StackRequest, *, uses_gpu: bool) -> Path:
     """The Python to run. nox gives each session an environment of its own, so we keep the shared ones ourselves."""
     options = session._runner.global_config  # a session that has no environment has no public way to ask
     if request.require_gpu:
@@ -78,7 +78,7 @@ def prepare(session: nox.Session, request: Request, *, uses_gpu: bool) -> Path:
     return python
 
 
-def finish(python: Path, commands: list[list[str]], request: Request) -> None:
+def finish(python: Path, commands: list[list[str]], request: StackRequest) -> None:
     statuses = []
     with gpu_turn() if request.wait_for_gpu else nullcontext():
         for command in commands:
@@ -91,7 +91,7 @@ def finish(python: Path, commands: list[list[str]], request: Request) -> None:
         raise SystemExit(status)
 
 
-def execute(python: Path, command: list[str], request: Request) -> int:
+def execute(python: Path, command: list[str], request: StackRequest) -> int:
     roots = [*(str(Path.cwd() / root) for root in SOURCE_ROOTS), os.environ.get("PYTHONPATH", "")]
     variables = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, roots))}
     if request.no_gpu:

@@ -12,10 +12,10 @@ import typer
 from mambatile.runtime.backends import BackendUnavailableError
 from mambatile.runtime.launch import gpu_of
 from mambatile_reference.peers import MAMBA_SSM, mamba
-from mambatile_suites.cases.case import Case
-from mambatile_suites.implementations import OURS
-from mambatile_suites.machine import usable_device
-from mambatile_suites.status import CannotJudgeError, Status
+from mambatile_suites.core.device import usable_device
+from mambatile_suites.core.implementation import OURS
+from mambatile_suites.core.status import CannotJudgeError, Status
+from mambatile_suites.operators.scan.case import Case
 from mambatile_suites.training.loop import UNMEASURED, History, Recipe, train
 from mambatile_suites.training.precompile import precompile
 from mambatile_suites.training.sides import SIDES

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mambatile_suites import throughput
-from mambatile_suites.cases.case import Case
+from mambatile_suites.operators.scan.case import Case
 from mambatile_suites.training import task
 from mambatile_suites.training.sides import Side
 

@@ -7,7 +7,7 @@ from typing import Any
 import mambatile
 import mambatile_reference
 from mambatile_reference.peers import MAMBA_SSM, mamba, mamba_serving
-from mambatile_suites.implementations import OURS
+from mambatile_suites.core.implementation import OURS
 
 Side = Callable[[Any], AbstractContextManager[object]]
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from statistics import fmean
 
-from mambatile_suites.status import Status
+from mambatile_suites.core.status import Status
 from mambatile_suites.training.loop import History
 
 WINDOW = 10  # steps

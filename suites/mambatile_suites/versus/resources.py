@@ -3,16 +3,16 @@
 import tempfile
 from pathlib import Path
 
-from mambatile_suites.compilation.judge import judge
-from mambatile_suites.compilation.resources import Resources
-from mambatile_suites.compilation.stored import read_stored
-from mambatile_suites.compilation.table import describe
-from mambatile_suites.compilation.targets import TARGETS, Row
+from mambatile_suites.core.progress import Progress
+from mambatile_suites.core.status import Status
 from mambatile_suites.gate.model import Device, Run, Step
 from mambatile_suites.gate.why import usage
 from mambatile_suites.gate.wording import listed
-from mambatile_suites.progress import Progress
-from mambatile_suites.status import Status
+from mambatile_suites.kernel_checks.compilation.judge import judge
+from mambatile_suites.kernel_checks.compilation.resources import Resources
+from mambatile_suites.kernel_checks.compilation.stored import read_stored
+from mambatile_suites.kernel_checks.compilation.table import describe
+from mambatile_suites.kernel_checks.compilation.targets import TARGETS, Row
 from mambatile_suites.versus.sides import Side
 
 NAME = "compiled resources"

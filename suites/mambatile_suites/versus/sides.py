@@ -6,8 +6,8 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from mambatile_suites.core.status import CannotJudgeError
 from mambatile_suites.gate.findings import PEERS
-from mambatile_suites.status import CannotJudgeError
 
 HERE = "."
 OURS = "mambatile"

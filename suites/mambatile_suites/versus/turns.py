@@ -3,11 +3,11 @@
 from dataclasses import replace
 from pathlib import Path
 
+from mambatile_suites.core.progress import Progress
+from mambatile_suites.core.status import CannotJudgeError
 from mambatile_suites.gate.merge import pool
 from mambatile_suites.gate.model import Run
 from mambatile_suites.gate.runfile import read_run
-from mambatile_suites.progress import Progress
-from mambatile_suites.status import CannotJudgeError
 from mambatile_suites.versus.sides import Side
 
 # Mirrored, so that a card which warms up steadily favours neither side.

@@ -6,11 +6,11 @@ import time
 import torch
 
 import zoo
-from mambatile_suites import operators
-from mambatile_suites.cases.kept import REGRESSIONS, read_kept
-from mambatile_suites.cases.supports import Supports
-from mambatile_suites.equivalence.examine import Depth, Examiner
-from mambatile_suites.equivalence.plan import MOST_DRAWS, draw
+from mambatile_suites.check.examine import Depth, Examiner, Outcome
+from mambatile_suites.check.plan import MOST_DRAWS, draw
+from mambatile_suites.core import registry
+from mambatile_suites.core.kept import REGRESSIONS, read_kept
+from mambatile_suites.core.supports import Supports
 
 # For each operator: the faulty and the sound.
 ANIMALS = {"scan": (zoo.FAULTS, zoo.SOUND), "grad": (zoo.GRADIENT_FAULTS, zoo.SOUND_GRADIENTS)}
@@ -27,7 +27,7 @@ def is_right(operator, seed):
             start = time.process_time()
             found = passing[name].examine(case, Depth.FULL)
             seconds[name] += time.process_time() - start
-            if found.fault or found.no_gradients:
+            if found.fault or found.outcome is Outcome.NO_GRADIENTS:
                 del passing[name]
                 print(f"{name} fails case {number}, after {seconds[name]:.0f} s: {case.name}", flush=True)
 
@@ -38,5 +38,5 @@ def is_right(operator, seed):
     return not missed and not accused
 
 
-verdicts = [is_right(operators.load(name), int((sys.argv[1:] or [0])[0])) for name in sys.argv[2:] or ANIMALS]
+verdicts = [is_right(registry.load(name), int((sys.argv[1:] or [0])[0])) for name in sys.argv[2:] or ANIMALS]
 sys.exit(not all(verdicts))

@@ -1,0 +1,1 @@
+"""Running other libraries' models on our operators."""

@@ -1,0 +1,42 @@
+"""Making mamba_ssm's own `Mamba2` modules call our operators, and every use of those modules' private parts."""
+
+import inspect
+from functools import cache
+
+from torch import nn
+
+from mambatile.integrations import patching
+from mambatile.integrations.patching import OURS, Function, Methods, Operators, Patch
+
+MIXER, SCAN = "mamba_split_conv1d_scan_combined", "mamba_chunk_scan_combined"
+STEP, NORM = "selective_state_update", "rmsnorm_fn"
+
+
+def patch_mamba_ssm(model: nn.Module, operators: Operators = OURS) -> Patch:
+    """Make a `Mamba2` module, or each one in a model, train, prefill and decode on our scan, step and gated norm."""
+    methods: Methods = {}
+    for layer in patching.modules_of(model):
+        if _calls(layer, "forward", MIXER) and _calls(layer, "forward", SCAN):
+            parts = [(layer, "forward", MIXER), (layer, "step", STEP), (getattr(layer, "norm", layer), "forward", NORM)]
+            for module, name, operator in parts:
+                if _calls(module, name, operator):
+                    methods[module, name] = _method(getattr(type(module), name), operators)
+    if not methods:
+        raise ValueError(
+            f"model is a {type(model).__name__}, and none of its layers calls {MIXER} and {SCAN}. "
+            "It must be or hold mamba_ssm's Mamba2. For a Transformers model, use patch_transformers."
+        )
+    return Patch(methods)
+
+
+def _calls(module: nn.Module, method: str, name: str) -> bool:
+    function = inspect.unwrap(getattr(type(module), method, object))
+    return inspect.isfunction(function) and name in function.__code__.co_names
+
+
+@cache
+def _method(original: Function, operators: Operators) -> Function:
+    meanings = {MIXER: patching.mixer_on(operators), SCAN: operators.scan, STEP: operators.step, NORM: operators.norm}
+    if not patching.has_convolution_kernel():
+        meanings["causal_conv1d_fn"] = patching.causal_conv1d_fn
+    return patching.rebound(original, meanings)

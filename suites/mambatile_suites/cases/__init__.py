@@ -1,1 +1,0 @@
-"""What a case is, its inputs, and where cases come from."""

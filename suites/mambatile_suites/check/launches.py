@@ -1,0 +1,45 @@
+"""Ways to make a call whose inputs get their values only just before it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from mambatile_suites.core.storage import cloned
+
+Step = Callable[[], Any]
+DELAY_SIZE, DELAY_PRODUCTS = 4096, 8  # tens of milliseconds: longer than the host takes to launch
+
+
+def plainly(fill: Step, call: Step) -> Any:
+    fill()
+    return call()
+
+
+def on_a_stream(fill: Step, call: Step) -> Any:
+    """The stream is busy, so work that is queued on any other reads the old values."""
+    stream = torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        call()  # a first allocation on a stream may wait for the whole device
+        square = torch.zeros(DELAY_SIZE, DELAY_SIZE, device="cuda")
+        for _ in range(DELAY_PRODUCTS):
+            square = square @ square
+        return cloned(plainly(fill, call))
+
+
+def from_a_graph(fill: Step, call: Step) -> Any:
+    """Captured with the old values and replayed twice, so nothing may be read on the host or left from a replay."""
+    graph = torch.cuda.CUDAGraph()
+    try:
+        with torch.cuda.graph(graph):
+            result = call()
+    except Exception as error:
+        raise NotImplementedError(f"It cannot be captured in a CUDA graph: {str(error).splitlines()[0]}") from error
+    graph.replay()
+    fill()
+    graph.replay()
+    return cloned(result)
+
+
+ON_A_GPU = {"stream": on_a_stream, "graph": from_a_graph}  # by option

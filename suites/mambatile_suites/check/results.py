@@ -1,0 +1,186 @@
+"""What the equivalence suite finds, from one implementation's cases up to the whole step."""
+
+import shlex
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from mambatile_suites.check.examine import REPEATS, REUSED, UNCHANGED, Examination, Outcome
+from mambatile_suites.check.subject import Subject
+from mambatile_suites.core import registry
+from mambatile_suites.core.case import NamedCase
+from mambatile_suites.core.implementation import KnownFault, recognise
+from mambatile_suites.core.status import Status
+from mambatile_suites.gate.model import CHECK, Checked, Failure, Step
+
+SHOWN_DISAGREEMENTS = 3
+LEAST_CASES, LEAST_SHARE = 15, 0.1  # of a run's cases that must be supported, for a pass to mean something
+
+
+class Finding(NamedTuple):
+    case: NamedCase
+    fault: str
+    before: tuple[NamedCase, ...] = ()  # what its process had run
+    needs_them: bool = False
+    timed_out: bool = False
+
+
+@dataclass
+class Tally:
+    """One implementation's examinations, for one operator."""
+
+    subject: Subject
+    how: str
+    least: int = 1  # passing cases
+    known: list[KnownFault] = field(default_factory=list)
+    seen: dict[NamedCase, Examination] = field(default_factory=dict)
+    findings: list[Finding] = field(default_factory=list)  # known faults aside
+    notes: list[str] = field(default_factory=list)
+    optional: bool = False  # gradients that nobody asked for by name: the function need not have any
+
+    def expected(self, case: NamedCase, fault: str) -> KnownFault | None:
+        return recognise(self.known, case, fault)
+
+    def passed(self) -> dict[NamedCase, Examination]:
+        return {case: each for case, each in self.seen.items() if not each.fault and not each.unsupported}
+
+    def is_thin(self) -> bool:
+        supported = sum(not each.unsupported for each in self.seen.values())
+        # A function that works in place may still get through autograd on its shortest cases.
+        lacks_gradients = any(each.outcome is Outcome.NO_GRADIENTS for each in self.seen.values())
+        return lacks_gradients or supported < max(self.least, LEAST_SHARE * len(self.seen) * (self.least > 1))
+
+    def is_unchecked(self) -> bool:
+        return self.optional and self.is_thin() and not self.findings
+
+    def checked(self) -> Checked:
+        passed = self.passed().values()
+        failures = {
+            each.case: Failure(each.case.name, each.fault, self.replay(each), each.timed_out) for each in self.findings
+        }
+        return Checked(
+            impl=self.subject.impl,
+            how=self.how,
+            passed=len(passed),
+            unsupported=sum(bool(each.unsupported) for each in self.seen.values()),
+            compared_with_triton=sum(each.compared_with_triton for each in passed),
+            worst_element=max((each.element_share for each in passed), default=0.0),
+            worst_tensor=max((each.tensor_share for each in passed), default=0.0),
+            failures=list(failures.values()),
+            reached=self._reached() if self.least > 1 else {},
+            verdict=self._verdict(),
+        )
+
+    def replay(self, finding: Finding) -> str:
+        words = ["mambatile", "check", "--impl", self.subject.impl]
+        words += ["--supports", self.subject.declared] * bool(self.subject.declared)
+        words += ["--configuration", str(self.subject.configuration)] * (self.subject.configuration is not None)
+        words += ["--workers", "1"] * finding.needs_them
+        for case in (*finding.before * finding.needs_them, finding.case):
+            words += ["--case", case.name]
+        return shlex.join(words)
+
+    def _verdict(self) -> str:
+        if not all(each.timed_out for each in self.findings):
+            return "WRONG"
+        if self.findings or self.is_thin() or any(each.outcome is Outcome.NOT_JUDGED for each in self.seen.values()):
+            return "not judged"
+        return "known faults" if any(each.fault for each in self.seen.values()) else "right"
+
+    def _reached(self) -> dict[str, int]:
+        operator = registry.load(self.subject.operator)
+        kind = operator.case
+        counts = Counter(name for each in self.seen.values() for name in each.held)
+        for case in (case for case, each in self.seen.items() if not each.unsupported):
+            counts.update(operator.reached_by(case))
+        words = [word for values in kind.WORDS.values() for word in values]
+        names = [*operator.features, *words, *kind.OPTIONS, UNCHANGED, REUSED, REPEATS, *operator.properties]
+        return {name: counts[name] for name in names}
+
+
+def conclude(tallies: list[Tally], notes: list[str]) -> tuple[Step, list[Checked]]:
+    results = [tally.checked() for tally in tallies if not tally.is_unchecked()]
+    seen = [each for tally in tallies for each in tally.seen.values()]
+    errors = {case: each.triton_error for tally in tallies for case, each in tally.seen.items() if each.triton_error}
+    raised = [f"Triton raised on {len(errors)} of the cases, such as {case.name}: {errors[case]}" for case in errors][
+        :1
+    ]
+    failures = [(each.impl, failure) for each in results for failure in each.failures]
+    if wrong := dict.fromkeys(impl for impl, failure in failures if not failure.timed_out):
+        status, summary = Status.FAILED, f"wrong results from {', '.join(wrong)}"
+    elif failures:
+        status, summary = Status.CANNOT_JUDGE, f"no answer in time from {', '.join(dict(failures))}"
+    elif unjudged := [each.unsupported for each in seen if each.outcome is Outcome.NOT_JUDGED and each.unsupported]:
+        status, summary = Status.CANNOT_JUDGE, unjudged[0]
+    elif thin := [tally for tally in tallies if tally.is_thin() and not tally.optional]:
+        status, summary = Status.CANNOT_JUDGE, "; ".join(map(_too_few, thin))
+    elif errors and not any(each.compared_with_triton or each.triton_disagreement for each in seen):
+        status, summary = Status.CANNOT_JUDGE, f"mamba_ssm is installed but ran no case. {raised[0]}"
+    else:
+        counts = {each.impl: sum(other.passed for other in results if other.impl == each.impl) for each in results}
+        status, summary = Status.PASSED, "; ".join(f"{impl} passed {count} cases" for impl, count in counts.items())
+        if expected := sum(bool(each.fault) for each in seen):
+            summary += f"; {expected} failed by known faults"
+        if unsupported := sum(each.unsupported for each in results):
+            summary += f"; {unsupported} unsupported"
+        if unchecked := [tally.subject.impl for tally in tallies if tally.is_unchecked()]:
+            summary += f"; the gradients of {', '.join(unchecked)} were not checked"
+    notes = [*notes, *(note for tally in tallies for note in (*tally.notes, *_unsupported(tally), *_known(tally)))]
+    return Step(CHECK, status, summary, notes, [*raised, *_disagreements(tallies)]), results
+
+
+def _too_few(tally: Tally) -> str:
+    if why := next((each.unsupported for each in tally.seen.values() if each.outcome is Outcome.NO_GRADIENTS), None):
+        return f"{tally.subject.impl} has no gradients to check. {why}"
+    if not tally.seen and registry.load(tally.subject.operator).is_gradients:
+        return f"{tally.subject.impl} is declared to have no gradients on any of the cases"
+    if not (supported := sum(not each.unsupported for each in tally.seen.values())):
+        return f"{tally.subject.impl} supported none of the cases"
+    return (
+        f"{tally.subject.impl} supported only {supported} of {len(tally.seen)} cases; a verdict needs {tally.least} "
+        f"and {LEAST_SHARE:.0%}. Declare what it takes with --supports, as widely as it does, or raise --examples"
+    )
+
+
+def _unsupported(tally: Tally) -> Iterator[str]:
+    if tally.is_unchecked():
+        yield f"Gradients were not checked: {_too_few(tally).removesuffix('.')}."
+    reasons = Counter(
+        each.unsupported
+        for each in tally.seen.values()
+        if each.unsupported and each.outcome is not Outcome.NO_GRADIENTS
+    )
+    if reasons:
+        [(reason, _)] = reasons.most_common(1)
+        cases = "the gradients' cases" if registry.load(tally.subject.operator).is_gradients else "the cases"
+        yield f"{tally.subject.impl} did not support {reasons.total()} of {cases}, most often: {reason}"
+
+
+def _known(tally: Tally) -> Iterator[str]:
+    for known in tally.known:
+        shown = {
+            case: each.fault for case, each in tally.seen.items() if tally.expected(case, each.fault or "") is known
+        }
+        if shown:
+            case = min(shown, key=lambda case: (case.name != known.case, len(case.name)))
+            last_line = (shown[case] or "").splitlines()[-1]
+            yield (
+                f"Known fault of {known.peer} {known.version}, in {len(shown)} of the cases: {known.title}.\n"
+                f"  {case.name}: {last_line}"
+            )
+        elif known.case in {case.name for case in tally.passed()}:
+            yield f"A known fault of {known.peer} {known.version} did not show on {known.case}: {known.title}."
+
+
+def _disagreements(tallies: list[Tally]) -> Iterator[str]:
+    found = {
+        case: each.triton_disagreement
+        for tally in tallies
+        for case, each in tally.seen.items()
+        if each.triton_disagreement
+    }
+    if found:
+        yield f"Triton and the scan disagree on {len(found)} of the cases. There the scan alone decided."
+    for case in sorted(found, key=lambda case: (len(case.name), case.name))[:SHOWN_DISAGREEMENTS]:
+        yield f"Triton on {case.name}: {found[case].splitlines()[-1]}"

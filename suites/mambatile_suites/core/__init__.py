@@ -1,0 +1,1 @@
+"""What every operator and command shares: cases, bounds, `Operator`, `Implementation` and their registry."""

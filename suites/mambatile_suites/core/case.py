@@ -1,0 +1,141 @@
+"""How the cases of every operator are spelled: sizes, words, options and a seed, joined by hyphens."""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, fields, replace
+from typing import Any, ClassVar, Self
+
+from mambatile_suites.core.status import CannotJudgeError
+
+DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+DEFAULT = "scan"  # the operator whose cases have no prefix, and that a user's function is taken for
+
+
+@dataclass(frozen=True, kw_only=True)
+class NamedCase:
+    """One call, described fully by one short name. An operator adds a field for each of its SIZES and WORDS."""
+
+    PREFIX: ClassVar[str] = ""  # the operator's name; the scan's cases have none
+    SIZES: ClassVar[dict[str, str]]  # letter: field
+    WORDS: ClassVar[dict[str, tuple[str, ...]]] = {"dtype": tuple(DTYPES)}  # field: its values
+    OPTIONS: ClassVar[dict[str, str]]  # word: meaning
+    EXCLUSIVE: ClassVar[tuple[tuple[str, ...], ...]] = ()  # of each of these sets of options, at most one
+    ARGUMENTS: ClassVar[dict[str, tuple[str, ...]]] = {}  # an optional argument: the options that pass it
+    KINDS: ClassVar[dict[str, tuple[str, ...]]] = {}  # a name for several options, in a declaration
+    HINTS: ClassVar[tuple[str, ...]] = ()  # the sizes that no tensor has
+    ALIASES: ClassVar[dict[str, str]] = {}  # other spellings of its sizes, in a grid file
+    SCALE: ClassVar[str]  # the size that varies within a family
+    EXAMPLE: ClassVar[str]
+
+    dtype: str
+    options: frozenset[str] = frozenset()
+    seed: int = 0
+
+    @property
+    def name(self) -> str:
+        """Leaves out whatever has its default."""
+        return "-".join(self._words())
+
+    @property
+    def family(self) -> str:
+        """The name without the size that a plot runs along."""
+        [letter] = (letter for letter, size in self.SIZES.items() if size == self.SCALE)
+        return "-".join(word for word in self._words() if word != f"{letter}{getattr(self, self.SCALE)}")
+
+    @property
+    def bulk(self) -> int:
+        """Orders cases roughly by their cost."""
+        return math.prod(getattr(self, size) for size in self.SIZES.values() if size not in self.HINTS)
+
+    def flaw(self) -> str | None:
+        """Why no such call can be made, in words that follow "The case"."""
+        if empty := [size for size in self.SIZES.values() if getattr(self, size) < 1]:
+            return f"has a {empty[0]} of 0"
+        for rivals in self.EXCLUSIVE:
+            if len(given := [option for option in rivals if option in self.options]) > 1:
+                return f"has both {given[0]} and {given[1]}"
+        return None
+
+    def but(self, **changes: Any) -> Self:
+        """A copy with these changes, and whatever else must change with them. It may still have a flaw."""
+        return replace(self, **changes)
+
+    def narrowed(self, declared: Any) -> Self:
+        """Return this case within those parts of a declaration that only its operator knows."""
+        return self
+
+    def obeys(self, declared: Any) -> bool:
+        """Return whether its sizes and options go together as a declaration demands."""
+        return True
+
+    @classmethod
+    def check_declaration(cls, declared: Any) -> None:
+        if declared.whole_chunks or not declared.final_states:
+            raise CannotJudgeError(f"whole_chunks and final_states describe the scan, and not the {cls.PREFIX}.")
+
+    @classmethod
+    def declarable(cls) -> dict[str, tuple[str, ...]]:
+        """Return the options that each word of a declaration stands for."""
+        return {option: (option,) for option in cls.OPTIONS} | cls.ARGUMENTS | cls.KINDS
+
+    def simpler(self) -> Iterator[Self]:
+        """What to try in place of a failing case, boldest first. Some may have a flaw, or equal this one."""
+        yield self.but(options=frozenset())
+        yield from (self.but(options=self.options - {option}) for option in self._option_words())
+        for size in self.SIZES.values():
+            value = getattr(self, size)
+            smaller = (1, 2, value // 8, value // 2, value * 3 // 4, value * 15 // 16, value - 1)
+            yield from (self.but(**{size: each}) for each in dict.fromkeys(smaller) if 0 < each < value)
+        yield from (self.but(seed=seed) for seed in (0, 1) if seed < self.seed)
+
+    @classmethod
+    def parse(cls, name: str) -> Self:
+        def refuse(why: str) -> CannotJudgeError:
+            return CannotJudgeError(f"The case {name!r} {why}. A name looks like {cls.EXAMPLE}.")
+
+        values: dict[str, Any] = {}
+        words = name.strip().removeprefix(f"{cls.PREFIX}-" if cls.PREFIX else "").split("-")
+        for word in (word for word in words if word not in cls.OPTIONS):
+            if not (read := cls._read(word)):
+                raise refuse(f"has the unknown part {word!r}")
+            if read[0] in values:
+                raise refuse(f"gives its {read[0]} twice")
+            values[read[0]] = read[1]
+        if missing := [field for field in cls.required() if field not in values]:
+            raise refuse(f"lacks its {' and '.join(missing)}")
+        case = cls(**values, options=frozenset(words).intersection(cls.OPTIONS))
+        if flaw := case.flaw():
+            raise refuse(flaw)
+        return case
+
+    @classmethod
+    def required(cls) -> list[str]:
+        """Return the sizes and words that have no default."""
+        return [field for field in (*cls.SIZES.values(), *cls.WORDS) if field not in cls._defaults()]
+
+    @classmethod
+    def _read(cls, word: str) -> tuple[str, Any] | None:
+        """The field that a word gives, and its value."""
+        numbered = cls.SIZES | {"s": "seed"}
+        if (number := re.fullmatch(r"([a-z]+)([0-9]{1,12})", word)) and number[1] in numbered:
+            return numbered[number[1]], int(number[2])
+        return next(((field, word) for field, values in cls.WORDS.items() if word in values), None)
+
+    @classmethod
+    def _defaults(cls) -> dict[str, Any]:
+        return {field.name: field.default for field in fields(cls) if isinstance(field.default, int | str)}
+
+    def _words(self) -> Iterator[str]:
+        defaults = self._defaults()
+        if self.PREFIX:
+            yield self.PREFIX
+        for letter, field in [*self.SIZES.items(), *(("", field) for field in self.WORDS)]:
+            if getattr(self, field) != defaults.get(field):
+                yield f"{letter}{getattr(self, field)}"
+        yield from self._option_words()
+        if self.seed:
+            yield f"s{self.seed}"
+
+    def _option_words(self) -> list[str]:
+        return [option for option in self.OPTIONS if option in self.options]

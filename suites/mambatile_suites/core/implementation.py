@@ -1,0 +1,147 @@
+"""`Implementation`: who computes an operator, and what the suites must know of it."""
+
+import enum
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+import mambatile
+from mambatile.runtime import toolchain
+from mambatile.runtime.launch import Gpu, gpu_of
+from mambatile.runtime.tuning.space import Configuration, Space
+from mambatile_reference.peers import MAMBA_SSM, PEERS, mamba
+from mambatile_suites.core.status import CannotJudgeError
+from mambatile_suites.core.supports import Supports
+
+Function = Callable[..., Any]
+OURS, TORCH = "mambatile", "mambatile-torch"
+BACKENDS = {OURS: "cutile", f"{OURS}-three-kernel": "three-kernel", f"{OURS}-fused": "fused", TORCH: "torch"}
+
+
+class UnavailableError(CannotJudgeError):
+    """A known implementation that cannot run here. The message has the way out."""
+
+
+class Role(enum.Enum):
+    SUBJECT = enum.auto()
+    PEER = enum.auto()  # timed beside the subjects, and not gated
+
+
+class Language(enum.Enum):
+    """What an implementation is written in. On a CPU the kernel languages run on an interpreter."""
+
+    PYTORCH = enum.auto()
+    CUTILE = enum.auto()
+    TRITON = enum.auto()
+
+
+@dataclass(frozen=True)
+class KnownFault:
+    """An expected failure of one version of a peer."""
+
+    peer: str
+    version: str
+    title: str
+    case: str  # the least that shows it
+    applies: Callable[[Any], bool]
+    symptom: str  # a pattern in the message, so that another fault on such a case still fails
+    needs_gpu: bool = False
+
+
+class Autotuner(NamedTuple):
+    """A peer's own way to choose a configuration, for a shape that has no tuning record."""
+
+    function: Function
+    last_configuration: Callable[[Any], Configuration]  # given the family of its candidates
+
+
+class Configurations(NamedTuple):
+    """The configurations that a built-in policy may choose, for `--configuration`."""
+
+    choices: Callable[[Any, Gpu], list[Any]]  # for a case
+    fixed: Callable[[Any], AbstractContextManager[None]]
+
+
+@dataclass(frozen=True)
+class Implementation:
+    name: str
+    label: str  # what really runs
+    ready: Callable[[], AbstractContextManager[Function]]  # yields the function, set up so that it never searches
+    role: Role = Role.SUBJECT
+    language: Language = Language.PYTORCH
+    needs_gpu: bool = False  # it runs on no interpreter
+    supports: Supports = Supports()
+    tf32: bool = True  # whether its float32 matmuls may be tf32
+    load_space: Callable[[], Space] | None = None  # its tuning space
+    autotuner: Autotuner | None = None
+    configurations: Configurations | None = None
+    repeats_ours: Callable[[Any, Gpu], bool] | None = None  # whether `mambatile` runs the same kernels on a case
+    known_faults: Sequence[KnownFault] = ()
+    variant: str = ""  # what `how` ends in
+    on_cpu: bool = False  # set by `registry.resolve`
+
+    @property
+    def interpreted(self) -> bool:
+        return self.on_cpu and self.language is not Language.PYTORCH
+
+    @property
+    def how(self) -> str:
+        return self.label + ", interpreted" * self.interpreted + self.variant
+
+    @property
+    def space(self) -> Space | None:
+        return self.load_space() if self.load_space and not self.on_cpu else None
+
+    def unavailable(self, device: torch.device) -> str | None:
+        """Return why it cannot run on this device, with the way out."""
+        if self.needs_gpu and device.type == "cpu":
+            return f"{self.name} needs a GPU."
+        return cutile_absence(device) if self.language is Language.CUTILE else None
+
+
+def cutile_absence(device: torch.device) -> str | None:
+    problem = toolchain.obstacle(gpu_of(device).arch) if device.type == "cuda" else toolchain.cutile_problem()
+    return str(problem) if problem else None
+
+
+def of_ours(name: str, function: str, label: str, **more: Any) -> Implementation:
+    """Return one of `BACKENDS`, for the function of this name in `mambatile`."""
+    language = Language.PYTORCH if name == TORCH else Language.CUTILE
+    return Implementation(name, label, partial(_on_backend, BACKENDS[name], function), language=language, **more)
+
+
+def without_matmuls(function: str, mamba_ssm: Function) -> list[Implementation]:
+    """Return our two backends and mamba_ssm's function, for an operator that has no matmul and nothing to tune."""
+    return [
+        of_ours(OURS, function, "cuTile", tf32=False),
+        of_ours(TORCH, function, "PyTorch", tf32=False),
+        Implementation(
+            MAMBA_SSM.name, "Triton", partial(_on_triton, mamba_ssm), Role.PEER, Language.TRITON, tf32=False
+        ),
+    ]
+
+
+def of_installed_peers(faults: Sequence[KnownFault]) -> list[KnownFault]:
+    return [fault for fault in faults if PEERS[fault.peer].installed_version() == fault.version]
+
+
+def recognise(faults: Sequence[KnownFault], case: Any, message: str) -> KnownFault | None:
+    return next((fault for fault in faults if fault.applies(case) and re.search(fault.symptom, message)), None)
+
+
+@contextmanager
+def _on_backend(name: str, function: str) -> Iterator[Function]:
+    with mambatile.backend(name):
+        yield getattr(mambatile, function)
+
+
+@contextmanager
+def _on_triton(function: Function) -> Iterator[Function]:
+    mamba.import_kernels()
+    with mamba.interpreter_mended() if mamba.is_interpreted() else nullcontext():  # around a backward pass too
+        yield function

@@ -1,0 +1,123 @@
+"""`Operator`: what is right, and on which cases."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+
+import torch
+from hypothesis import strategies as st
+from hypothesis.strategies import SearchStrategy
+
+from mambatile_suites.core.bounds import Judgement
+from mambatile_suites.core.case import DEFAULT, NamedCase
+from mambatile_suites.core.gradients import Harness
+from mambatile_suites.core.implementation import Function, Implementation, Role
+from mambatile_suites.core.inputs import Inputs
+
+C = TypeVar("C", bound=NamedCase)
+
+
+class CallError(Exception):
+    """The implementation raised, or returned what cannot be used. Its fault, and not that of the code around it."""
+
+
+class Judge(Protocol):
+    """What one call should return, from the float64 reference."""
+
+    def judge(self, result: Any, tf32: bool, other: Any = None, widen: float = 1) -> Judgement:
+        """Hold a result to the reference's, or to `other`, a result that has passed, under `widen` times the bounds."""
+
+
+@dataclass(frozen=True)
+class Trial(Generic[C]):
+    """A call whose result was right, for a property to build on."""
+
+    case: C
+    inputs: Inputs  # not to be changed
+    result: Any
+    expectation: Any
+    tf32: bool
+    call: Callable[[Inputs], Any]  # the implementation
+    supports: Callable[[C], bool]  # whether it is declared to take such a case
+    copy: Callable[[], Inputs]  # the inputs in new memory, to be changed
+    using: Callable[[Callable[[Function], Any]], Any]  # hands the implementation to other code than `Operator.call`
+
+
+Property = Callable[[Trial[C]], Judgement | None]  # None where it does not apply to the case
+
+
+class Tuning(NamedTuple):
+    """How an operator's cases map to the shapes of its implementations' tuning spaces."""
+
+    shape_of: Callable[[Any], Any]
+    resized: Callable[[Any, Any], Any]  # a case with the sizes of another shape, such as a space's probe
+
+
+def _by_keyword(function: Function, inputs: Inputs) -> Any:
+    return function(**inputs)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Operator(Generic[C]):
+    function: str  # its name in `mambatile`
+    case: type[C]
+    make_inputs: Callable[[C, torch.device], Inputs]
+    expect: Callable[[Inputs], Judge]  # given inputs that no call has touched
+    fixed: Sequence[C]  # in every run
+    drawn: Callable[[], SearchStrategy[C]]
+    large: Sequence[C] = ()  # in every run on a GPU
+    implementations: Sequence[Implementation] = ()
+    grids: Mapping[str, Sequence[str]] = field(default_factory=dict)  # the names of the cases to benchmark
+    compiled: Mapping[str, Sequence[str]] = field(default_factory=dict)  # for the compile check: backends, by case
+    tuning: Tuning | None = None
+    # What a run must reach, by name. The report counts these, and each dtype and option.
+    features: Mapping[str, Callable[[C], bool]] = field(default_factory=dict)
+    # Besides those of every operator: inputs stay unchanged, and repeated calls give the same bits.
+    properties: Mapping[str, Property[C]] = field(default_factory=dict)
+    writes: tuple[str, ...] = ()  # the arguments that it updates in place
+    call: Callable[[Function, Inputs], Any] = _by_keyword  # returns all that is judged, what was written included
+    work: Callable[[Function, Inputs], Any] = _by_keyword  # the part of that which is timed and compiled
+    has_every_property: Callable[[C], bool] = lambda case: True  # whether each of them applies to a case
+    triton_blocks: Callable[[C], int] = lambda case: 1  # roughly how many Triton's interpreter would run
+    for_tritons_interpreter: Callable[[Inputs], Inputs] = lambda inputs: inputs  # cheaper ones with the same result
+    gradients: "Operator[Any] | None" = None  # its mode that runs a backward pass too
+    is_gradients: bool = False
+
+    def with_gradients(self, harness: Harness[Any], **changes: Any) -> "Operator[C]":
+        """Return this with a gradient mode, which has these fields of its own and inherits the rest."""
+        run = harness.differentiate
+        return replace(self, gradients=replace(self, call=run, work=run, is_gradients=True, **changes))
+
+    @property
+    def modes(self) -> "list[Operator[Any]]":
+        return [self, self.gradients] if self.gradients else [self]
+
+    @property
+    def peers(self) -> list[str]:
+        return [each.name for each in self.implementations if each.role is Role.PEER]
+
+    def shape_of(self, case: C) -> Any:
+        """Return a case as its implementations' tuning spaces know it."""
+        assert self.tuning
+        return self.tuning.shape_of(case)
+
+    def fresh(self, inputs: Inputs) -> Inputs:
+        """With copies of what a call would change."""
+        return inputs | {name: inputs[name].clone() for name in self.writes}
+
+    def reached_by(self, case: C) -> set[str]:
+        """Return the features, the options and the words, such as its dtype, that a case has."""
+        words = {getattr(case, field) for field in self.case.WORDS}
+        return {*case.options, *words, *(name for name, has in self.features.items() if has(case))}
+
+    @property
+    def name(self) -> str:
+        return self.case.PREFIX or DEFAULT
+
+
+@st.composite
+def option_sets(draw: st.DrawFn, kind: type[NamedCase]) -> frozenset[str]:
+    """Each option on or off, and at most one of those that exclude each other."""
+    bound = {option for rivals in kind.EXCLUSIVE for option in rivals}
+    choices = [*kind.EXCLUSIVE, *((option,) for option in kind.OPTIONS if option not in bound)]
+    return frozenset(draw(st.sampled_from(["", *rivals])) for rivals in choices) - {""}

@@ -1,0 +1,1 @@
+"""Gated RMSNorm, `rmsnorm_fn`."""

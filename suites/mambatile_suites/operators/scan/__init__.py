@@ -1,0 +1,1 @@
+"""The chunked scan, `mamba_chunk_scan_combined`."""

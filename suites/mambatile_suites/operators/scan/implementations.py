@@ -1,0 +1,111 @@
+"""Who computes the scan: our backends, mamba_ssm and TileGym."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from mambatile.runtime.launch import Gpu
+from mambatile.runtime.tuning.space import Space
+from mambatile_reference.peers import MAMBA_SSM, TILEGYM, mamba, tilegym
+from mambatile_suites.core.implementation import (
+    BACKENDS,
+    OURS,
+    TORCH,
+    Autotuner,
+    Configurations,
+    Function,
+    Implementation,
+    Language,
+    Role,
+    of_ours,
+)
+from mambatile_suites.core.supports import Supports, supports
+from mambatile_suites.operators.scan.case import Case
+from mambatile_suites.operators.scan.inputs import shape_of
+from mambatile_suites.operators.scan.known_faults import KNOWN
+
+FUNCTION = "mamba_chunk_scan_combined"
+TILEGYM_SUPPORTS = supports(
+    options=["D", "initial_states"],
+    without=["negative"],  # it has no dt_limit
+    heads=range(4, 2**16, 4),
+    headdim=[16, 32, 64, 128, 192, 256],
+    dstate=range(16, 2**16, 16),
+    chunk_size=[16, 32, 64, 128, 256],
+    whole_chunks=True,
+)
+TILEGYM_GRADIENT_SUPPORTS = replace(
+    TILEGYM_SUPPORTS,
+    sizes={**TILEGYM_SUPPORTS.sizes, "headdim": [16, 32, 64, 128, 256], "dstate": [2**n for n in range(4, 16)]},
+    deterministic=False,
+)
+
+
+def implementations(gradients: bool) -> list[Implementation]:
+    """Both peers add up their gradients with atomic operations, in any order."""
+
+    def on_cutile(name: str, label: str, **more: Any) -> Implementation:
+        more |= {"load_space": partial(_our_space, BACKENDS[name], gradients)}
+        return of_ours(name, FUNCTION, label, **more)
+
+    def peer(name: str, label: str, ready: Any, language: Language, **more: Any) -> Implementation:
+        known = [fault for fault in KNOWN if fault.peer == name]
+        return Implementation(name, label, ready, Role.PEER, language, known_faults=known, **more)
+
+    return [
+        on_cutile(OURS, "cuTile", configurations=None if gradients else Configurations(_choices, _fixed)),
+        on_cutile(f"{OURS}-three-kernel", "cuTile three-kernel", repeats_ours=_runs_three_kernels),
+        on_cutile(f"{OURS}-fused", "cuTile fused", repeats_ours=lambda *call: not _runs_three_kernels(*call)),
+        of_ours(TORCH, FUNCTION, "PyTorch chunked", tf32=False),
+        peer(
+            MAMBA_SSM.name,
+            "Triton",
+            mamba.untuned,
+            Language.TRITON,
+            supports=Supports(deterministic=not gradients),
+            load_space=mamba.MambaGradientSpace if gradients else mamba.MambaSpace,
+            autotuner=Autotuner(mamba.forward, mamba.last_configuration),
+        ),
+        peer(
+            TILEGYM.name,
+            "cuTile, NVIDIA's",
+            _tilegym_untuned,
+            Language.CUTILE,
+            needs_gpu=True,
+            supports=TILEGYM_GRADIENT_SUPPORTS if gradients else TILEGYM_SUPPORTS,
+            load_space=tilegym.TileGymGradientSpace if gradients else tilegym.TileGymSpace,
+        ),
+    ]
+
+
+# These import our kernels only when they are called: cuTile has no wheel for some platforms.
+def _our_space(backend: str, gradients: bool) -> Space:
+    from mambatile.ssd.tuning.spaces import BACKWARD_SPACES, SPACES
+
+    return (BACKWARD_SPACES if gradients else SPACES)[backend]
+
+
+def _choices(case: Case, gpu: Gpu) -> list[Any]:
+    from mambatile.ssd import policy
+
+    return policy.choices(shape_of(case), gpu)
+
+
+def _fixed(config: Any) -> AbstractContextManager[None]:
+    from mambatile.ssd.space import fixed
+
+    return fixed(config)
+
+
+def _runs_three_kernels(case: Case, gpu: Gpu) -> bool:
+    from mambatile.ssd import policy, three_kernel
+
+    return isinstance(policy.built_in(BACKENDS[OURS], shape_of(case), gpu), three_kernel.Config)
+
+
+@contextmanager
+def _tilegym_untuned() -> Iterator[Function]:
+    with tilegym.untuned():
+        yield tilegym.forward

@@ -1,0 +1,1 @@
+"""The decode step, `selective_state_update`."""

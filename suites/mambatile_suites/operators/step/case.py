@@ -1,0 +1,115 @@
+"""The cases of the decode step, and their inputs."""
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from hypothesis import strategies as st
+from torch import Tensor
+
+from mambatile_suites.core import views
+from mambatile_suites.core.case import DTYPES, NamedCase
+from mambatile_suites.core.inputs import Draws, Inputs
+from mambatile_suites.core.operator import option_sets
+
+STATES = {"statebf16": torch.bfloat16, "statefp16": torch.float16}
+LAYOUTS = ("sliced", *views.BY_OPTION)
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepCase(NamedCase):
+    PREFIX = "step"
+    SIZES: ClassVar = {"b": "batch", "h": "heads", "g": "groups", "p": "headdim", "n": "dstate"}
+    OPTIONS: ClassVar = {
+        "statebf16": "the state in bfloat16, not float32",
+        "statefp16": "the state in float16",
+        "D": "D expanded from one value for each head",
+        "Dp": "D per head and channel",
+        "z": "a gate",
+        "bias": "dt_bias",
+        "softplus": "dt_softplus",
+        "untied": "A, dt and dt_bias differ within a head, as in Mamba-1",
+        "indexed": "state_batch_indices shuffles the slots",
+        "pool": "state_batch_indices picks from more slots than rows, and marks every third row as padding",
+        "int64": "state_batch_indices in int64",
+        "narrow": "D and dt_bias in x's dtype",
+        "sliced": "x, B and C are slices of one projection",
+        "strided": "no tensor has a stride of 1",
+        "permuted": "axis 1 is innermost",
+        "cropped": "each tensor is a corner of a larger one",
+        "misaligned": "no tensor starts at a multiple of 16 bytes",
+    }
+    EXCLUSIVE = (tuple(STATES), ("D", "Dp"), ("indexed", "pool"), LAYOUTS)
+    SCALE = "batch"
+    EXAMPLE = "step-b16-h80-n128-bf16-D-bias-softplus"
+
+    batch: int
+    heads: int
+    groups: int = 1
+    headdim: int = 64
+    dstate: int
+
+    def flaw(self) -> str | None:
+        if not super().flaw() and self.heads % self.groups:
+            return f"has {self.groups} groups, which does not divide its {self.heads} heads"
+        return super().flaw()
+
+
+def make_inputs(case: StepCase, device: torch.device) -> Inputs:
+    options, dtype = case.options, getattr(torch, DTYPES[case.dtype])
+    batch, heads, head = case.batch, case.heads, (case.heads, case.headdim)
+    slots = 2 * batch + 1 if "pool" in options else batch
+    draws = Draws(case.seed, device, slots * math.prod(head) * case.dstate)
+    lay_out = next((view for word, view in views.BY_OPTION.items() if word in options), views.contiguous)
+    small = dtype if "narrow" in options else torch.float32
+
+    def placed(values: Tensor, dtype: torch.dtype) -> Tensor:
+        return lay_out(values.to(device, dtype), "misaligned" in options)
+
+    def between(name: str, low: float, high: float, *sizes: int) -> Tensor:
+        return low * (high / low) ** draws.uniform(name, *sizes)
+
+    kept = next((STATES[word] for word in STATES if word in options), torch.float32)
+    inputs: Inputs = {"state": placed(draws.normal("state", slots, *head, case.dstate), kept)}
+    sizes = {"x": head, "B": (case.groups, case.dstate), "C": (case.groups, case.dstate)}
+    tokens = [placed(draws.normal(name, batch, *each), dtype) for name, each in sizes.items()]
+    if "sliced" in options:
+        tokens = views.slices(tokens, "misaligned" in options, leading=1)
+    inputs |= zip(sizes, tokens, strict=True)
+
+    # From steps that keep nearly all of the state to steps that keep none of it.
+    own = (case.headdim, case.dstate) if "untied" in options else (1, 1)
+    step = between("dt", 1e-4, 3.0, batch, heads, own[0])
+    inputs["A"] = placed(-between("A", 1e-2, 100.0, heads, *own), torch.float32).expand(*head, case.dstate)
+    if "softplus" in options:
+        inputs["dt_softplus"], step = True, step + torch.log(-torch.expm1(-step))
+    if "bias" in options:
+        bias = draws.normal("dt_bias", heads, own[0]) * (1 if "softplus" in options else 1e-2)
+        inputs["dt_bias"], step = placed(bias, small).expand(head), step - bias
+    inputs["dt"] = placed(step, dtype).expand(batch, *head)
+    if options & {"D", "Dp"}:
+        inputs["D"] = placed(draws.normal("D", heads, case.headdim if "Dp" in options else 1), small).expand(head)
+    if "z" in options:
+        inputs["z"] = placed(draws.normal("z", batch, *head), dtype)
+    if options & {"indexed", "pool"}:
+        chosen = draws.uniform("slots", slots).argsort()[:batch]
+        if "pool" in options:
+            chosen[1::3] = -1
+        inputs["state_batch_indices"] = placed(chosen, torch.int64 if "int64" in options else torch.int32)
+    return inputs
+
+
+@st.composite
+def drawn(draw: st.DrawFn) -> StepCase:
+    groups = draw(st.sampled_from([1, 1, 2, 3]))
+    return StepCase(
+        batch=draw(st.integers(1, 4)),
+        heads=groups * draw(st.integers(1, 4 // groups)),
+        groups=groups,
+        headdim=draw(st.integers(1, 40) | st.sampled_from([16, 64, 80])),
+        dstate=draw(st.integers(1, 136) | st.sampled_from([16, 64, 128, 256])),
+        dtype=draw(st.sampled_from(list(DTYPES))),
+        options=draw(option_sets(StepCase)),
+        seed=draw(st.integers(0, 99)),
+    )

@@ -1,0 +1,61 @@
+"""What a decode step should return and leave in its pool, from the float64 reference."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import silu
+
+from mambatile_reference import step as reference
+from mambatile_suites.core.bounds import SUM_EPS, Expected, Judgement, Precision, judge_parts, precision_of, wrong_form
+from mambatile_suites.core.inputs import Inputs
+
+
+def _parts(inputs: Inputs, rows: Tensor, slots: Tensor) -> list[Expected]:
+    """The output and the state of the rows that are not padding. Their floors are absolute."""
+    y, state = reference.step(**inputs)
+    x, A, per_group = inputs["x"][rows].double(), inputs["A"].double(), len(inputs["A"]) // inputs["B"].shape[1]
+    B, C = (inputs[name][rows].double().abs().repeat_interleave(per_group, 1)[:, :, None] for name in "BC")
+    d = reference.steps(inputs["dt"], inputs.get("dt_bias"), inputs.get("dt_softplus", False))[rows, ..., None]
+    kept, per_step = (A * d).exp() * inputs["state"][slots].abs(), x[..., None].abs() * B
+    magnitude = kept + d.abs() * per_step
+    # float32 rounds A * d, and a softplus that forms 1 + exp(dt) leaves d with the error of that sum.
+    slack = 2 * SUM_EPS * (A * d).abs() * kept
+    if inputs.get("dt_softplus"):
+        slack += 2 * SUM_EPS * (A.abs() * kept + per_step)
+
+    skip = (inputs["D"].double() * x).abs() if "D" in inputs else 0.0
+    gate = silu(inputs["z"][rows].double()).abs() if "z" in inputs else 1.0
+    terms, zero = magnitude * C, x.new_zeros(())
+    scales = (terms.sum(3) + skip) * gate, (terms.square().sum(3) + skip**2).sqrt() * gate
+    floor = (slack * C).sum(3) * gate + precision_of(inputs["x"].dtype, False).tiny
+    exact, size, spread, floor = (each[:, None] for each in (y[rows], *scales, floor))
+    out = Expected("The output", ("row", "token", "head", "channel"), exact, size, spread, floor, zero)
+    slack += precision_of(inputs["state"].dtype, False).tiny
+    exact, size, floor = (each.transpose(1, 2) for each in (state[slots], magnitude, slack))
+    return [out, Expected("The state", ("row", "channel", "head", "dstate"), exact, size, size, floor, zero)]
+
+
+class StepExpectation:
+    """Each result is held to its own dtype: a float32 state may lose nothing to a bfloat16 x."""
+
+    def __init__(self, inputs: Inputs) -> None:
+        self.x, self.before = inputs["x"], inputs["state"].clone()
+        slots = inputs.get("state_batch_indices", torch.arange(len(self.x), device=self.x.device)).long()
+        self.rows, self.slots = slots >= 0, slots[slots >= 0]
+        self.parts = _parts(inputs, self.rows, self.slots)
+
+    def judge(self, result: Any, tf32: bool, other: Any = None, widen: float = 1) -> Judgement:
+        y, state = result
+        if fault := wrong_form("The output", y, self.x):
+            return Judgement(fault)
+        if (padding := y[~self.rows] != 0).any():
+            return Judgement(f"The output of padding rows is not zero, in {int(padding.sum())} elements.")
+        changed = (state != self.before).flatten(1).any(1).index_fill(0, self.slots, False)
+        if changed.any():
+            return Judgement(f"It changed slot {int(changed.nonzero()[0])} of the state, which no row names.")
+        precisions = [Precision(precision_of(each.dtype, False).eps, tiny=1.0) for each in result]
+        return judge_parts(self.parts, self._live(result), other and self._live(other), precisions, widen)
+
+    def _live(self, result: tuple[Tensor, Tensor]) -> list[Tensor]:
+        return [result[0][self.rows, None], result[1][self.slots].transpose(1, 2)]

@@ -1,0 +1,53 @@
+"""The decode step, as the suites see it."""
+
+from typing import Any
+
+from torch import Tensor
+
+from mambatile_reference.peers import mamba_serving
+from mambatile_suites.core.implementation import Function, without_matmuls
+from mambatile_suites.core.inputs import Inputs
+from mambatile_suites.core.operator import Operator
+from mambatile_suites.operators.step.case import StepCase, drawn, make_inputs
+from mambatile_suites.operators.step.expectation import StepExpectation
+
+
+def _with_state(function: Function, inputs: Inputs) -> tuple[Any, Tensor]:
+    return function(**inputs), inputs["state"]
+
+
+def _cases(*names: str) -> list[StepCase]:
+    return [StepCase.parse(name) for name in names]
+
+
+MODEL = "D-bias-softplus"
+OPERATOR = Operator(
+    function="selective_state_update",
+    case=StepCase,
+    make_inputs=make_inputs,
+    expect=StepExpectation,
+    writes=("state",),
+    call=_with_state,
+    implementations=without_matmuls("selective_state_update", mamba_serving.selective_state_update),
+    triton_blocks=lambda case: case.batch * case.heads,
+    drawn=drawn,
+    fixed=_cases(
+        "step-b2-h2-n128-bf16-D-bias-softplus-narrow-sliced",
+        "step-b3-h4-g2-p32-n128-bf16-statebf16-D-z-bias-softplus-pool-s1",
+        "step-b4-h3-p20-n48-fp16-statefp16-Dp-z-pool-int64-cropped-misaligned-s1",
+        "step-b2-h1-p200-n16-fp32-Dp-z-bias-softplus-untied-indexed-permuted",
+        "step-b2-h2-p8-n8-fp32-strided",
+    ),
+    large=_cases(f"step-b64-h80-n128-bf16-{MODEL}-pool", "step-b32-h32-g2-p128-n256-bf16-statebf16-D-z-bias-softplus"),
+    features={"several groups": lambda case: case.groups > 1, "a partial tile": lambda case: case.dstate % 16 > 0},
+    grids={
+        "step": [
+            *(f"step-b{2**power}-h80-n128-bf16-{MODEL}" for power in range(9)),
+            *(f"step-b{batch}-h80-n128-bf16-statebf16-{MODEL}" for batch in (1, 16, 256)),
+            *(f"step-b{batch}-h128-g8-n128-bf16-{MODEL}-indexed" for batch in (1, 64)),
+        ]
+    },
+    compiled=dict.fromkeys(
+        [f"step-b1-h80-n128-bf16-{MODEL}", f"step-b256-h80-n128-bf16-statebf16-{MODEL}-indexed"], ("cutile",)
+    ),
+)

@@ -1,0 +1,149 @@
+"""The shipped H100 baseline and records, and the gate on real runs from that card."""
+
+import json
+import re
+from pathlib import Path
+from statistics import geometric_mean
+
+import pytest
+from commands import mambatile
+
+from mambatile.runtime.launch import Gpu
+from mambatile.runtime.tuning import records
+from mambatile_reference.peers import TILEGYM
+from mambatile_suites.core import registry
+from mambatile_suites.core.grids import select
+from mambatile_suites.core.status import Status
+from mambatile_suites.gate.acceptance import objections
+from mambatile_suites.gate.changes import Change
+from mambatile_suites.gate.runfile import read_run
+from mambatile_suites.gate.verdict import judge
+from mambatile_suites.operators.scan.case import Case
+from mambatile_suites.operators.scan.inputs import shape_of
+from mambatile_suites.report import speed
+from mambatile_suites.reproduce import figures
+from mambatile_suites.reproduce.evidence import PARTS, read_evidence, stored_folder
+from mambatile_suites.reproduce.verdict import conclude, differing
+from mambatile_suites.stacks.current import current_stack
+
+ROOT, RUNS = Path(__file__).parents[3], Path(__file__).parents[1] / "support/h100_runs"
+STORED = ROOT / "baselines/nvidia-h100-80gb-hbm3/torch2.11"
+H100 = Gpu("NVIDIA H100 80GB HBM3", 90, 132)
+
+
+@pytest.fixture(scope="module")
+def evidence():
+    return read_evidence(stored_folder(None))
+
+
+def against_base(name):
+    return judge(read_run(RUNS / f"{name}.json"), read_run(RUNS / "base.json"))
+
+
+@pytest.mark.parametrize("grid", ["quick", "published", "models", "options", *registry.names()[1:]])
+def test_a_baseline_has_ours_and_mamba_ssm_on_its_whole_grid_and_could_be_accepted(grid):
+    baseline = read_run(STORED / f"{grid}.json")
+    for impl in ("mambatile", "mamba_ssm"):
+        assert set(speed.by_impl(baseline)[impl]) == {case.name for case in select(grid)}
+    assert {(skip.impl, skip.kind) for skip in baseline.header.skipped} <= {("tilegym", "unsupported")}
+    assert list(objections(baseline, 0.03)) == []
+
+
+@pytest.mark.parametrize("grid", ["quick", "published", "models", "options", "ablation"])
+def test_a_baseline_was_measured_with_todays_policy(grid):
+    pytest.importorskip("cuda.tile")
+    from mambatile.ssd.tuning.spaces import SPACES
+
+    spaces = {space.name: space for space in SPACES.values()}
+    ours = [each for each in read_run(STORED / f"{grid}.json").measurements if each.impl in spaces]
+    policies = [spaces[each.impl].policy(shape_of(Case.parse(each.case)), H100) for each in ours]
+    assert ours
+    assert [each.details.configuration for each in ours] == policies
+
+
+def test_so_was_that_of_the_gradients():
+    pytest.importorskip("cuda.tile")
+    from mambatile.ssd.backward.policy import Config, built_in
+
+    ours = speed.by_impl(read_run(STORED / "grad.json"))["mambatile"]
+    for case in select("grad"):
+        assert Config.from_dict(ours[case.name].details.configuration) == built_in(shape_of(case), H100), case.name
+
+
+def test_the_stored_reproduction_is_whole_and_its_second_run_agrees(evidence):
+    assert tuple(evidence) == PARTS
+    assert conclude(evidence, 0.03).problems == []
+
+
+def test_the_docs_are_what_reproduce_makes_of_the_stored_runs(tmp_path):
+    status, output = mambatile("reproduce", "--stored", "--out", tmp_path)
+    assert status == 0, output
+    made = {path.name: path.read_text(encoding="utf-8") for path in tmp_path.iterdir()}
+    assert len(made) == 4
+    assert made == {name: (ROOT / "docs" / name).read_text(encoding="utf-8") for name in made}
+
+
+def test_the_reproduction_has_every_disclosed_compiler_and_peer(evidence):
+    assert differing(evidence["published"].header)[0] == ["GPU", "Compute capability", "PyTorch"]
+    assert all(map(speed.is_nearest, speed.by_impl(evidence["published"])["mamba_ssm"].values()))
+
+
+@pytest.mark.parametrize("page", figures.pages(ROOT), ids=lambda path: path.name)
+def test_a_page_has_no_speed_up_but_those_generated_from_the_stored_runs(page):
+    text = page.read_text(encoding="utf-8")
+    assert text == figures.filled(text), "run: python -m mambatile_suites.reproduce.figures"
+    if page.name not in ("reproduction.md", "results.md"):
+        assert set(re.findall(r"\d\.\d+x", figures.BLOCK.sub("", text))) <= {"1.14x", "1.82x"}  # NVIDIA's claim
+
+
+def test_the_readmes_figure_for_the_gated_norm_is_the_geometric_mean_of_its_cases():
+    document = json.loads((STORED / "norm.json").read_text(encoding="utf-8"))
+    medians = {tuple(each["params"].values()): each["stats"]["median"] for each in document["benchmarks"]}
+    ratios = [
+        medians["mamba_ssm", case] / time
+        for (impl, case), time in medians.items()
+        if impl == "mambatile" and "-z" in case
+    ]
+    assert f"The gated norm | {geometric_mean(ratios):.2f}x ({len(ratios)})" in figures.headlines()
+
+
+@pytest.mark.parametrize(("grid", "space"), [("published", "TileGymSpace"), ("grad", "TileGymGradientSpace")])
+def test_tilegyms_stored_records_serve_every_case_that_it_takes(grid, space):
+    if TILEGYM.absence() or current_stack().name not in ("disclosed", "torch2.11"):
+        pytest.skip("the records are for the locked stacks' TileGym and cuTile")
+    from mambatile_reference.peers import tilegym
+
+    for case in select(grid):
+        if case.length % 128 == 0 and case.headdim != 80:
+            record = records.nearest([STORED / "tuning"], getattr(tilegym, space)(), shape_of(case), H100)
+            assert 1 / 4 <= record.length / case.length <= 4
+
+
+def test_stored_files_name_no_path():
+    for path in [*(ROOT / "baselines").rglob("*.json"), *RUNS.iterdir()]:
+        assert not re.search(r'[" ]/\w+/|://', json.dumps(json.loads(path.read_text(encoding="utf-8")))), path
+
+
+@pytest.mark.parametrize("name", ["unchanged-12", "unchanged-19"])
+def test_unchanged_code_passes(name):
+    assert [row.outcome for row in against_base(name).rows] == ["same"] * 3
+
+
+@pytest.mark.parametrize(("name", "length"), [("slowed-15", 4096), ("slowed-1", 16384), ("slowed-17", 65536)])
+def test_a_needless_pass_that_costs_five_percent_fails_its_case_alone(name, length):
+    verdict = against_base(name)
+    assert (verdict.status, [each.case for each in verdict.findings]) == (
+        Status.FAILED,
+        [f"b4-l{length}-h8-n128-bf16-D-init"],
+    )
+
+
+def test_the_needless_kernel_is_named():
+    assert "kernel vectorized_elementwise_kernel: not seen -> " in "".join(against_base("slowed-1").findings[0].details)
+
+
+def test_the_upgrade_to_cutile_1_9_fails_for_tilegym_and_shows_its_spills():
+    verdict = judge(read_run(RUNS / "cutile-1.9.json"), read_run(RUNS / "cutile-1.5.json"))
+    assert (verdict.status, {each.impl for each in verdict.findings}) == (Status.FAILED, {"tilegym"})
+    assert any(line.endswith("spill bytes 184 -> 496") for line in verdict.findings[0].details)
+    assert Change("cuTile", "1.5.0", "1.9.0") in verdict.changes
