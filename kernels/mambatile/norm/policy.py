@@ -62,7 +62,7 @@ def built_in(shape: Shape, gpu: Gpu) -> Config:
     if shape.width > MOST_HELD:
         return Config(4096, warps=8)
     if 2048 < shape.width <= 4096 and shape.rows * shape.groups <= gpu.multiprocessors:
-        return Config(4096, warps=8, early=True)  # with a multiprocessor to itself, a block pays nothing for padding
+        return Config(4096, warps=8, early=True)  # with an SM to itself, a block pays nothing for padding
     piece = piece_of(shape.width)
     padded = -(-shape.width // piece) * piece
     if piece < padded:  # such a group fills a block, and one configuration won for any number of rows

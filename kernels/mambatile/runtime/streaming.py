@@ -1,4 +1,4 @@
-"""Loads and stores for kernels that pass over memory once, with no products.
+"""Loads and stores for kernels that pass over memory once, with no matmuls.
 
 Gathers compile to plain vector loads that all leave at once. For such kernels `ct.load` compiles to a branch around
 each load, and to trips through shared memory wherever two tiles differ in shape or in dtype.

@@ -1,11 +1,11 @@
-"""Kernel 3 of 3: the output, as tensor-core products. With S the state at the chunk's start:
+"""Kernel 3 of 3: the output, as tensor-core matmuls. With S the state at the chunk's start:
 
     y[t] = (2^g[t] * S C[t]  +  sum over s <= t of 2^(g[t] - g[s]) (C[t] . B[s]) d[s] x[s]  +  D x[t]) * silu(z[t])
 
-One piece of work is one chunk and P channels of one head. With SWAP every product is computed transposed,
+One piece of work is one chunk and P channels of one head. With SWAP every matmul is computed transposed,
 so that the tokens t run along the columns.
 
-In REVERSE the same products give x's gradient, with dy for x, B and C exchanged, and G, the gradient of the state at
+In REVERSE the same matmuls give x's gradient, with dy for x, B and C exchanged, and G, the gradient of the state at
 the chunk's end, for S:
 
     dx[s] = weight[s] * G B[s]  +  sum over t >= s of 2^(g[t] - g[s]) (C[t] . B[s]) d[s] dy[t]  +  D dy[s]

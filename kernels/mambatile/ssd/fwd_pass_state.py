@@ -58,14 +58,14 @@ def fwd_pass_state(
         xs = rows(x, (batch, chunk, head, p), L, P, LATENCY)
         bs = rows(B, (batch, chunk, group, n), L, N, LATENCY)
         share = per_token(tokens, (batch, head, SHARE if REVERSE else WEIGHT, chunk), L, LATENCY)
-        # A short row arrives by bulk copy with the other tiles. A single number would take a slower road.
+        # A short row arrives by TMA with the other tiles. A single number would take a slower road.
         tail = per_token(tokens, (batch, head, LOG_DECAY, (chunk + 1) * (L // TAIL) - 1), TAIL, LATENCY)
         restarts = ct.extract(load_marks(marks, batch * chunks + chunk, L, LATENCY), (L - 1,), (1,)) if PACKED else None
         carry = state_share(ct.extract(tail, (TAIL - 1,), (1,)), restarts)
 
         left, right = (bs, xs) if SWAP else (xs, bs)
         left = operand(left.transpose() * share[None, :], x)
-        # Summed apart from the state, the product does not wait for the last chunk's.
+        # Summed apart from the state, the matmul does not wait for the last chunk's.
         state = state * carry[:, None] + ct.mma(left, operand(right, x), ct.zeros(state.shape, ct.float32))
 
     ct.store(final, (batch, head, p, n), oriented(state, SWAP).reshape((1, 1, P, N)))

@@ -1,6 +1,6 @@
 """Packed sequences, as the kernels see them.
 
-The marks, [batch * chunk, token in the chunk], number each token's sequence by the restarts so far in its chunk.
+`marks` is the local `seq_idx`, [batch * chunk, token in the chunk]: the number of restarts so far in a token's chunk.
 So the state that enters a chunk belongs to the tokens numbered 0.
 """
 

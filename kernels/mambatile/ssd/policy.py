@@ -26,7 +26,7 @@ AnyConfig = Config | fused.Config
 
 @lru_cache(maxsize=4096)
 def built_in(backend: str, shape: Shape, gpu: Gpu) -> AnyConfig:
-    """`cutile` fuses only where that was measured to win: not with tf32 products, nor where it takes several walks."""
+    """`cutile` fuses only where that was measured to win: not with tf32 matmuls, nor where it takes several walks."""
     if backend == "fused":
         return fused_policy.best(shape, gpu).config
     if backend == "cutile" and gpu.arch // 10 == 9 and shape.dtype == torch.bfloat16 and shape.dstate <= 256:
@@ -65,11 +65,11 @@ def three_kernels(shape: Shape, gpu: Gpu) -> Config:
 
 
 def _hopper(shape: Shape, gpu: Gpu) -> Config:
-    if shape.dtype != torch.bfloat16:  # the winners for one float16 shape; float32 has the same tf32 products
+    if shape.dtype != torch.bfloat16:  # the winners for one float16 shape; float32 has the same tf32 matmuls
         state = StateConfig(dstate_tile=16, latency=3, occupancy=2)
         return Config(Layout(), CumsumConfig(heads=4), state, OutConfig(dstate_tile=128, persistent=True, warps=8))
     tile = _state_tile(shape, gpu)
-    # Blocks that have a multiprocessor each can prefetch deeply. More than that overlap in pairs instead.
+    # Blocks that have an SM each can prefetch deeply. More than that overlap in pairs instead.
     alone = _state_columns(shape) // tile <= gpu.multiprocessors
     state = StateConfig(headdim_tile=tile, swap=True, latency=5 if alone else 3, occupancy=1 if alone else 2)
     if shape.dstate > 256:

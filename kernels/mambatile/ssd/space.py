@@ -83,7 +83,7 @@ class BackendCandidates:
 def three_kernel_family(chunk: int, shape: Shape) -> Family:
     wide = fit(128, shape.dstate)
     state_tiles = [(64, min(n, wide), False) for n in (64, 32, 16, 128)] + [(p, 64, True) for p in (64, 32, 16)]
-    # A block of eight warps, or two of four, fills a multiprocessor's registers at chunk 128.
+    # A block of eight warps, or two of four, fills an SM's registers at chunk 128.
     blocks = [(8, 1), (4, 2)] if chunk == 128 else [(4, 2)]
     loops = [(True, 3), (True, 0), (False, 3)]  # (persistent, latency)
     candidates: dict[str, list[Any]] = {
@@ -102,7 +102,7 @@ def three_kernel_family(chunk: int, shape: Shape) -> Family:
 
 
 def _fused_family(occupancy: int, shape: Shape, gpu: Gpu) -> Family:
-    """Two blocks share a multiprocessor's registers only up to 128 columns, and tf32 operands take twice the room."""
+    """Two blocks share an SM's registers only up to 128 columns, and tf32 operands take twice the room."""
     widest = fit((256 if shape.dtype == torch.bfloat16 else 128) // occupancy, shape.dstate)
     walks = shape.batch * shape.heads * cdiv(shape.headdim, 64)
     cuts = list(ways_to_cut(walks, occupancy * gpu.multiprocessors))

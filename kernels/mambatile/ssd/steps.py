@@ -1,9 +1,9 @@
-"""The steps of one chunk of H heads and their running sums, which both backends begin with.
+"""dt of one chunk of H heads after its activations, and its running sums, which both backends begin with.
 
 d[t]      = clamp(softplus(dt[t] + dt_bias), low, high)
 g[t]      = sum over the chunk's s <= t of A * d[s] * log2(e)
 weight[t] = 2^(g[last] - g[t]) * d[t], or zero if the state restarts later in the chunk
-share[t]  = 2^g[t], or zero if the state has restarted in the chunk
+share[t]  = 2^g[t], or zero if the state has restarted in the chunk: the decay from the chunk's start
 """
 
 import cuda.tile as ct

@@ -47,12 +47,12 @@ def per_token(array: ct.Array, index: tuple[int, int, int, int], L: int, latency
 
 
 def oriented(tile: ct.Tile, SWAP: bool) -> ct.Tile:
-    """To or from the orientation in which a kernel with swapped operands holds its products."""
+    """To or from the orientation in which a kernel with swapped operands holds its matmuls."""
     return tile.transpose() if SWAP else tile
 
 
 def operand(tile: ct.Tile, like: ct.Array) -> ct.Tile:
-    """Round for a tensor-core product. In float16 a state or a weight may pass 65504, so that takes tf32."""
+    """Round for a tensor-core matmul. In float16 a state or a weight may pass 65504, so that takes tf32."""
     return tile.astype(ct.bfloat16) if like.dtype == ct.bfloat16 else tile.astype(ct.float32).astype(ct.tfloat32)
 
 
@@ -111,7 +111,7 @@ def gated(out: ct.Tile, z: ct.Tile) -> ct.Tile:
 
 
 def state_at(array: ct.Array, index: tuple[int, int, int, int], P: int, N: int) -> ct.Tile:
-    """As `state_tile`, in float32, for one that is read once: a bulk copy would hold on to its shared memory."""
+    """As `state_tile`, in float32, for one that is read once: TMA would hold on to its shared memory."""
     tile = ct.load(array, index, (1, 1, P, N), padding_mode=ZERO, allow_tma=False)
     return tile.reshape((P, N)).astype(ct.float32)
 

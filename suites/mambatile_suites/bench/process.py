@@ -23,7 +23,7 @@ from mambatile_suites.core.status import CannotJudgeError
 from mambatile_suites.gate.findings import Pair, fault
 from mambatile_suites.gate.merge import replace_measurements
 from mambatile_suites.gate.model import Calibration, Measurement, Run, Skip
-from mambatile_suites.gate.resumption import finished_cases, resumed_step
+from mambatile_suites.gate.resume import finished_cases, resumed_step
 from mambatile_suites.gate.wording import listed
 
 MOST_DEATHS = 3  # after which an implementation gets no more cases
@@ -32,7 +32,7 @@ LOG_LINES = 8
 
 
 def unfinished(job: Job, earlier: Run | None) -> list[Entry]:
-    """A case is measured whole or not at all, because its implementations take turns."""
+    """A case is measured whole or not at all, because its implementations are interleaved."""
     done = finished_cases(earlier) if earlier else set()
     return [entry for entry in job.entries if entry.case.name not in done]
 

@@ -1,4 +1,4 @@
-"""Taking turns on the GPU, at a pace that keeps its clock steady.
+"""Interleaved timing on the GPU, at a pace that keeps its clock steady.
 
 A card that is kept busy reaches its power cap within a few hundred milliseconds, and then moves its clock by a
 quarter. So it works in short bursts with rests between them, and a case whose clock still moves gets longer rests.

@@ -12,16 +12,16 @@ from mambatile_suites.core.replacing import previous_of
 from mambatile_suites.core.status import Status
 from mambatile_suites.gate.baselines import Baseline
 from mambatile_suites.gate.comparison import Comparison, comparison_with
-from mambatile_suites.gate.model import CHECK, Checked, Step
-from mambatile_suites.gate.resumption import read_earlier, with_earlier_checks
+from mambatile_suites.gate.model import CHECK, Checked, Stage
+from mambatile_suites.gate.resume import read_earlier, with_earlier_checks
 from mambatile_suites.gate.runfile import read_run, rewrite_header
 from mambatile_suites.stacks.current import current_stack, print_stack
 
 if TYPE_CHECKING:
     import torch
 
-Check = Callable[["torch.device", Sequence[Callable[[Worker], object]]], tuple[list[Step], list[Checked]]]
-UNFINISHED = Step(CHECK, Status.CANNOT_JUDGE, "it was interrupted. To go on: mambatile run --resume")
+Check = Callable[["torch.device", Sequence[Callable[[Worker], object]]], tuple[list[Stage], list[Checked]]]
+UNFINISHED = Stage(CHECK, Status.CANNOT_JUDGE, "it was interrupted. To go on: mambatile run --resume")
 
 
 @dataclass(frozen=True)

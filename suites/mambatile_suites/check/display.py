@@ -2,13 +2,13 @@
 
 import textwrap
 
-from mambatile_suites.gate.model import Checked, Step
+from mambatile_suites.gate.model import Checked, Stage
 
 WIDTH = 118
 GLUE = "\0"  # stands for a space at which no line may break
 
 
-def print_check(step: Step, results: list[Checked], verbose: bool) -> None:
+def print_check(step: Stage, results: list[Checked], verbose: bool) -> None:
     """Print a line for each implementation, and end with the simplest failure of each."""
     for each in results:
         print(f"{each.impl} ({each.how}): {each.verdict}")
@@ -26,7 +26,7 @@ def print_check(step: Step, results: list[Checked], verbose: bool) -> None:
             print(f"  Replay: {failure.replay}", flush=True)
 
 
-def print_summary(step: Step, verbose: bool) -> None:
+def print_summary(step: Stage, verbose: bool) -> None:
     print(*step.notes, *step.remarks * verbose, f"Check: {step.summary}", sep="\n", flush=True)
 
 

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import torch
 
 from mambatile.runtime.poison import PoisonedMemory
-from mambatile_suites.check import launches
 from mambatile_suites.core import storage
 from mambatile_suites.core.bounds import Judgement
 from mambatile_suites.core.case import NamedCase
@@ -87,7 +86,7 @@ class Examiner:
     def examine(self, case: NamedCase, depth: Depth, triton: Peer | None = None) -> Examination:
         if not self.supports.allows(case):
             return Examination(Outcome.UNSUPPORTED, "It is outside what the implementation declares.")
-        if self.device.type != "cuda" and not case.options.isdisjoint(launches.ON_A_GPU):
+        if self.device.type != "cuda" and not case.options.isdisjoint(ON_A_GPU):
             return Examination(Outcome.UNSUPPORTED, "It needs a GPU.")
         judgements: dict[str, Judgement] = {}
         try:
@@ -153,8 +152,8 @@ class Examiner:
 
     def _repeated(self, trial: Trial[Any], inputs: Inputs) -> Iterator[tuple[str, Judgement]]:
         option, launch = next(
-            ((option, each) for option, each in launches.ON_A_GPU.items() if option in trial.case.options),
-            (None, launches.plainly),
+            ((option, each) for option, each in ON_A_GPU.items() if option in trial.case.options),
+            (None, plainly),
         )
         fill = partial(storage.overwrite, inputs, trial.inputs)
         again = self._guarded(partial(launch, fill, partial(self._bare_call, trial.case, inputs)))
@@ -247,3 +246,41 @@ def _kept_reference(case: NamedCase, device: torch.device, with_other_values: bo
         # The same parity, because the seed's parity chooses between kinds of values.
         storage.overwrite(inputs, operator.make_inputs(case.but(seed=case.seed + 2), device))
     return inputs, operator.expect(inputs)
+
+
+Action = Callable[[], Any]
+DELAY_SIZE, DELAY_PRODUCTS = 4096, 8  # tens of milliseconds: longer than the host takes to launch
+
+
+def plainly(fill: Action, call: Action) -> Any:
+    fill()
+    return call()
+
+
+def on_a_stream(fill: Action, call: Action) -> Any:
+    """The stream is busy, so work that is queued on any other reads the old values."""
+    stream = torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        call()  # a first allocation on a stream may wait for the whole device
+        square = torch.zeros(DELAY_SIZE, DELAY_SIZE, device="cuda")
+        for _ in range(DELAY_PRODUCTS):
+            square = square @ square
+        return storage.cloned(plainly(fill, call))
+
+
+def from_a_graph(fill: Action, call: Action) -> Any:
+    """Captured with the old values and replayed twice, so nothing may be read on the host or left from a replay."""
+    graph = torch.cuda.CUDAGraph()
+    try:
+        with torch.cuda.graph(graph):
+            result = call()
+    except Exception as error:
+        raise NotImplementedError(f"It cannot be captured in a CUDA graph: {str(error).splitlines()[0]}") from error
+    graph.replay()
+    fill()
+    graph.replay()
+    return storage.cloned(result)
+
+
+ON_A_GPU = {"stream": on_a_stream, "graph": from_a_graph}  # by option

@@ -12,7 +12,7 @@ from mambatile_suites.core import registry
 from mambatile_suites.core.case import NamedCase
 from mambatile_suites.core.implementation import KnownFault, recognise
 from mambatile_suites.core.status import Status
-from mambatile_suites.gate.model import CHECK, Checked, Failure, Step
+from mambatile_suites.gate.model import CHECK, Checked, Failure, Stage
 
 SHOWN_DISAGREEMENTS = 3
 LEAST_CASES, LEAST_SHARE = 15, 0.1  # of a run's cases that must be supported, for a pass to mean something
@@ -99,7 +99,7 @@ class Tally:
         return {name: counts[name] for name in names}
 
 
-def conclude(tallies: list[Tally], notes: list[str]) -> tuple[Step, list[Checked]]:
+def conclude(tallies: list[Tally], notes: list[str]) -> tuple[Stage, list[Checked]]:
     results = [tally.checked() for tally in tallies if not tally.is_unchecked()]
     seen = [each for tally in tallies for each in tally.seen.values()]
     errors = {case: each.triton_error for tally in tallies for case, each in tally.seen.items() if each.triton_error}
@@ -127,7 +127,7 @@ def conclude(tallies: list[Tally], notes: list[str]) -> tuple[Step, list[Checked
         if unchecked := [tally.subject.impl for tally in tallies if tally.is_unchecked()]:
             summary += f"; the gradients of {', '.join(unchecked)} were not checked"
     notes = [*notes, *(note for tally in tallies for note in (*tally.notes, *_unsupported(tally), *_known(tally)))]
-    return Step(CHECK, status, summary, notes, [*raised, *_disagreements(tallies)]), results
+    return Stage(CHECK, status, summary, notes, [*raised, *_disagreements(tallies)]), results
 
 
 def _too_few(tally: Tally) -> str:

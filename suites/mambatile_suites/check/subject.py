@@ -23,8 +23,8 @@ from mambatile_suites.core.registry import resolve
 from mambatile_suites.core.status import CannotJudgeError
 from mambatile_suites.core.supports import parse_supports
 
-# The interpreter plays one of these (architecture, multiprocessors), by the case's seed. That reaches each
-# policy's code, and with few multiprocessors a persistent block takes several pieces even of a small case.
+# The interpreter plays one of these (architecture, SMs), by the case's seed. That reaches each
+# policy's code, and with few SMs a persistent block takes several pieces even of a small case.
 PLAYED_GPUS = ((90, 132), (90, 3), (100, 2), (80, 3))
 PINNED_GPU = (90, 3)  # for a configuration that is given
 

@@ -38,7 +38,7 @@ from mambatile_suites.core.kept import REGRESSIONS, read_kept
 from mambatile_suites.core.progress import Progress
 from mambatile_suites.core.registry import resolve
 from mambatile_suites.core.status import CannotJudgeError
-from mambatile_suites.gate.model import Checked, Step
+from mambatile_suites.gate.model import Checked, Stage
 
 COMPILING_SECONDS, PLAIN_SECONDS = 180.0, 60.0  # for one case: on a GPU or an interpreter, and otherwise
 MOST_HANGS = 3
@@ -87,7 +87,7 @@ Job = list[tuple[Entrant, Visit]]
 Task = Callable[[Worker], object]
 
 
-def check(request: CheckRequest, device: torch.device, extra: Sequence[Task] = ()) -> tuple[Step, list[Checked]]:
+def check(request: CheckRequest, device: torch.device, extra: Sequence[Task] = ()) -> tuple[Stage, list[Checked]]:
     """Run the suite. The workers do the `extra` tasks as they run out of cases."""
     notes: list[str] = []
     if absence := MAMBA_SSM.absence():

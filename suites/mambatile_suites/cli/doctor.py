@@ -5,8 +5,7 @@ from typing import Annotated
 import typer
 
 from mambatile_suites.core.status import Status
-from mambatile_suites.doctor.diagnosis import diagnose
-from mambatile_suites.doctor.display import as_json, as_text
+from mambatile_suites.doctor.diagnosis import as_json, as_text, diagnose
 
 
 def command(json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False) -> Status:

@@ -12,8 +12,7 @@ from mambatile_suites.cli.compare import DEFAULT_THRESHOLD, Threshold, parse_thr
 from mambatile_suites.core.replacing import replacing
 from mambatile_suites.core.status import CannotJudgeError, Status
 from mambatile_suites.gate.baselines import Lookup
-from mambatile_suites.gate.comparison import comparison_with
-from mambatile_suites.gate.required import STEP, require_baseline_in
+from mambatile_suites.gate.comparison import BASELINE_STAGE, comparison_with, require_baseline_in
 from mambatile_suites.gate.runfile import DEFAULT_RUN, read_run, write_document
 from mambatile_suites.gate.shards import join, read_part
 from mambatile_suites.gate.verdict import LABELS, accept_command
@@ -54,7 +53,7 @@ def command(
             raise CannotJudgeError(one_line(str(error))) from None
 
         # A shard that required a baseline and had none passes the demand on to the whole.
-        steps = [step for step in header.steps if step.name != STEP]
+        steps = [step for step in header.steps if step.name != BASELINE_STAGE]
         write_document(path, document, replace(header, steps=steps))
         comparison, accept = comparison_with(found, share), accept_command(path, baselines)
         comparison.store(path)

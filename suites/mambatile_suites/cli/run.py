@@ -15,14 +15,14 @@ from mambatile_suites.cli.compare import DEFAULT_THRESHOLD, Threshold, parse_thr
 from mambatile_suites.core.replacing import replacing
 from mambatile_suites.core.status import Status
 from mambatile_suites.gate.baselines import Lookup
-from mambatile_suites.gate.model import Checked, Step
-from mambatile_suites.gate.required import require_baseline_in
+from mambatile_suites.gate.comparison import require_baseline_in
+from mambatile_suites.gate.model import Checked, Stage
 from mambatile_suites.gate.runfile import DEFAULT_RUN, read_run
 from mambatile_suites.gate.verdict import accept_command
 from mambatile_suites.kernel_checks.compilation.step import compile_step
 from mambatile_suites.report import publish, report_paths
 from mambatile_suites.versus import confirmation
-from mambatile_suites.versus.turns import grid_options
+from mambatile_suites.versus.sides import grid_options
 
 if TYPE_CHECKING:
     import torch
@@ -81,7 +81,7 @@ def _check(
     verbose: bool,
     device: "torch.device",
     extra: "Sequence[Task]",
-) -> tuple[list[Step], list[Checked]]:
+) -> tuple[list[Stage], list[Checked]]:
     from mambatile_suites.check import suite
 
     request = suite.CheckRequest(

@@ -1,4 +1,4 @@
-"""`mambatile versus`: two commits or two environments, taking turns on one card."""
+"""`mambatile versus`: two commits or two environments, interleaved on one card."""
 
 import tempfile
 from dataclasses import replace
@@ -15,8 +15,7 @@ from mambatile_suites.gate.runfile import DEFAULT_RUN
 from mambatile_suites.gate.verdict import REPLAY_OUT, judge
 from mambatile_suites.report import publish, report_paths
 from mambatile_suites.versus.resources import compare_resources, compare_usage
-from mambatile_suites.versus.sides import HERE, OURS, modules_of, open_side
-from mambatile_suites.versus.turns import grid_options, take_turns
+from mambatile_suites.versus.sides import HERE, OURS, grid_options, modules_of, open_side, take_turns
 
 SIDE = "A git revision, a virtual environment's folder, or . for the working tree in this environment."
 

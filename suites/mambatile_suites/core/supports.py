@@ -102,7 +102,7 @@ def supports(
         whole_chunks: whether chunk_size must divide the length.
         final_states: whether it can return the final state.
         deterministic: whether the same inputs give the same bits.
-        tf32: whether its products may be tf32. If not, float32 is held to far more digits.
+        tf32: whether its matmuls may be tf32. If not, float32 is held to far more digits.
         gradients: whether it has a backward pass, or the only inputs that get a gradient, such as "x" and "dt".
         final_gradient: whether gradients flow from the final state too.
         sizes: the values of batch, length, heads, groups, headdim, dstate or chunk_size: a number, list or range.

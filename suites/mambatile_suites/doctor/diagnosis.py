@@ -1,9 +1,10 @@
 """The checks of `doctor`. This process imports neither torch nor cuTile."""
 
+import json
 import os
 import sys
 from contextlib import closing
-from dataclasses import astuple, dataclass
+from dataclasses import asdict, astuple, dataclass
 from importlib import metadata
 from typing import Literal
 
@@ -15,7 +16,7 @@ from mambatile.runtime.workers import Worker, WorkerError
 from mambatile_reference.peers import PEERS, Peer
 from mambatile_suites.doctor import probes
 from mambatile_suites.gate.model import Stack
-from mambatile_suites.stacks.current import current_stack, public
+from mambatile_suites.stacks.current import current_stack, public, stack_lines
 
 PROBE_SECONDS = 180  # a first import of torch from a network drive takes minutes
 ARCH_WITHOUT_GPU = 90  # of the compile check's targets, it needs the newest tileiras
@@ -195,3 +196,30 @@ def _peer(peer: Peer) -> Finding:
     if public(version) != peer.version:
         return Finding(peer.name, "note", f"{version}, but our adapter was written for {peer.version}.", peer.install)
     return Finding(peer.name, "ok", version)
+
+
+FORMAT = 1
+LOG_LINES = 6
+
+
+def as_text(diagnosis: Diagnosis) -> str:
+    lines = []
+    for finding in diagnosis.findings:
+        first, *rest = finding.text.splitlines()
+        rest += [f"| {line}" for line in (finding.log or "").strip().splitlines()[-LOG_LINES:]]
+        rest += [f"fix: {finding.fix}"] if finding.fix else []
+        state = finding.state.upper() if finding.state == "problem" else finding.state
+        head = f"{state:<9}{finding.subject:<11}"
+        lines += [head + first, *(" " * len(head) + line for line in rest)]
+    lines.append("")
+    for verdict in diagnosis.devices:
+        name = f"{verdict.name}, sm_{verdict.arch}" if verdict.arch else verdict.name
+        backend = f"the {verdict.backend} backend will run" if verdict.backend else "no backend will run"
+        lines.append(f"{verdict.device} ({name}): {backend}. {verdict.why}")
+    count = len(diagnosis.problems)
+    closing = f"Problems: {count}. Each has its fix above." if count else "No problems."
+    return "\n".join([*lines, "", *stack_lines(diagnosis.stack), "", closing])
+
+
+def as_json(diagnosis: Diagnosis) -> str:
+    return json.dumps({"format": FORMAT, "ok": not diagnosis.problems, **asdict(diagnosis)}, indent=2, default=str)

@@ -1,4 +1,4 @@
-"""The kernel that `doctor` tries: a tensor-core product, which takes every part of the toolchain to compile."""
+"""The kernel that `doctor` tries: a tensor-core matmul, which takes every part of the toolchain to compile."""
 
 import cuda.tile as ct
 import torch
@@ -15,7 +15,7 @@ def product(a: ct.Array, b: ct.Array, out: ct.Array) -> None:
 
 
 def product_launch(device: torch.device) -> tuple[Launch, torch.Tensor]:
-    """A launch, and what its last argument must then hold. Small whole numbers make the product exact."""
+    """A launch, and what its last argument must then hold. Small whole numbers make the matmul exact."""
     a, b = torch.randint(-4, 5, (2, SIZE, SIZE), generator=torch.Generator().manual_seed(0))
     out = torch.full((SIZE, SIZE), torch.nan)
     return Launch(product, (1,), (a.half().to(device), b.half().to(device), out.to(device))), (a @ b).float()

@@ -33,7 +33,7 @@ class Drift:
 
     def __str__(self) -> str:
         moves = f"a fixed copy's time changed by {percent(self.copy.value)}"
-        moves += f" and a fixed matrix product's by {percent(self.matmul.value)}"
+        moves += f" and a fixed matmul's by {percent(self.matmul.value)}"
         if self.slowdown > 1 or self.speedup < 1:
             return f"The machine moved: {moves}. A baseline from this machine would be sharper."
         if self.unclear:

@@ -65,7 +65,7 @@ def correctness(run: Run) -> Iterator[Finding]:
         if status != Status.PASSED and not (step.name == CHECK and status in explained):
             causes = [step.summary, *step.notes * (step.name != CHECK)]  # the check's notes are on its coverage
             command = f"mambatile {COMPILE}" if step.name == COMPILE else None
-            yield Finding(status, f"the {step.name} step did not pass", details=causes, command=command)
+            yield Finding(status, f"the {step.name} stage did not pass", details=causes, command=command)
 
 
 def impossibility(run: Run, measurement: Measurement) -> str | None:

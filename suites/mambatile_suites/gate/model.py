@@ -1,8 +1,15 @@
 """What a run holds, as plain values. `runfile` maps these to and from pytest-benchmark's JSON."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
+from msgspec import Meta
+
+# What the reader accepts. NaN is outside every range.
+Amount = Annotated[float, Meta(ge=0, lt=1e30)]  # a time, a size, a ratio or an error
+Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+Seconds = Annotated[float, Meta(ge=1e-12, le=1e6)]
+Samples = Annotated[list[Seconds], Meta(min_length=1)]
 CHECK, COMPILE = "check", "compile"  # the steps that judge the code
 
 
@@ -11,10 +18,10 @@ class Device:
     kind: Literal["cuda", "cpu"]
     name: str  # "NVIDIA H100 80GB HBM3", or "CPU"
     capability: str | None = None  # "9.0"
-    memory_bytes: int | None = None
+    memory_bytes: Count | None = None
     max_sm_clock_mhz: int | None = None
     max_memory_clock_mhz: int | None = None
-    power_limit_watts: float | None = None
+    power_limit_watts: Amount | None = None
 
 
 @dataclass(frozen=True)
@@ -45,11 +52,11 @@ class Commit:
 class Calibration:
     """Fixed work that no change to the code can move. Seconds are samples."""
 
-    copy_bytes: int  # read plus written
-    copy_seconds: list[float]
+    copy_bytes: Count  # read plus written
+    copy_seconds: Samples
     matmul_flops: int
-    matmul_seconds: list[float]
-    host_seconds: list[float] = field(default_factory=list)  # of fixed Python and PyTorch calls
+    matmul_seconds: Samples
+    host_seconds: list[Seconds] = field(default_factory=list)  # of fixed Python and PyTorch calls
 
 
 @dataclass(frozen=True)
@@ -63,14 +70,14 @@ class Usage:
 
 @dataclass(frozen=True)
 class Confirmation:
-    """How a suspect fared when it took turns with the baseline's commit on one card."""
+    """How a suspect fared when it interleaved with the baseline's commit on one card."""
 
     commit: str
-    threshold: float
+    threshold: Amount
     outcome: Literal["faster", "same", "slower", "inconclusive"]
-    ratio: float  # new over old, and its 95% interval
-    low: float
-    high: float
+    ratio: Amount  # new over old, and its 95% interval
+    low: Amount
+    high: Amount
     passed: bool  # on everything that is gated
 
 
@@ -78,9 +85,9 @@ class Confirmation:
 class Best:
     """The least that the accepted runs of a measurement have taken, since a slower one was last allowed."""
 
-    seconds: float  # a median
-    peak_bytes: int | None
-    error: float | None
+    seconds: Seconds  # a median
+    peak_bytes: Count | None
+    error: Amount | None
 
 
 @dataclass(frozen=True)
@@ -90,24 +97,24 @@ class Details:
     timer: Literal["graph", "events", "wall"]  # graph replay, plain CUDA events, or the CPU's clock
     how: str  # what really ran: "cuTile three-kernel", "PyTorch chunked", "Triton"
     family: str  # cases that differ in length alone share a family, and a curve in the report
-    length: int
-    floor_bytes: int  # each input and output moved once
-    error: float | None  # relative L2 error of the output against the scan; None if not finite
+    length: Count
+    floor_bytes: Count  # each input and output moved once
+    error: Amount | None  # relative L2 error of the output against the scan; None if not finite
     fault: str | None  # where and how the output broke the error bounds; None if it kept them
-    eager_seconds: list[float]  # the host's time per call, without synchronising
-    peak_bytes: int | None  # None on a CPU
+    eager_seconds: list[Amount]  # the host's time per call, without synchronising
+    peak_bytes: Count | None  # None on a CPU
     configuration: dict[str, Any] | None = None  # what to replay; None for an implementation without one
     configuration_source: str | None = None  # "built-in policy", "tuning record", "baseline", ...
-    rounds: int = 1  # the samples are this many equal runs, in order, between which implementations took turns
-    sm_clock_mhz: list[int] = field(default_factory=list)  # one reading per round, where NVML answers
+    rounds: Annotated[int, Meta(ge=1)] = 1  # the samples are this many equal runs, interleaved with the peers'
+    sm_clock_mhz: list[Count] = field(default_factory=list)  # one reading per round, where NVML answers
     power_capped: bool = False  # NVML named the power cap as a reason for the clock
     other_processes: int = 0  # the most that NVML saw on this GPU besides ours; 1 if it stayed busy while we idled
-    kernel_seconds: dict[str, float] = field(default_factory=dict)  # by kernel name, where the profiler answers
+    kernel_seconds: dict[str, Amount] = field(default_factory=dict)  # by kernel name, where the profiler answers
     attempt: int = 1  # 2 once a suspect has been measured again
     kernel_usage: dict[str, Usage] = field(default_factory=dict)  # by kernel name, for a call that can be captured
-    rest: float = 0.0  # the GPU's idle time between bursts of samples, as a multiple of its busy time
-    rematch: Confirmation | None = None
-    loop_seconds: float | None = None  # per eager call, in a loop that ends by waiting for the GPU
+    rest: Amount = 0.0  # the GPU's idle time between bursts of samples, as a multiple of its busy time
+    rematch: Confirmation | None = None  # format 1's name for it
+    loop_seconds: Amount | None = None  # per eager call, in a loop that ends by waiting for the GPU
     throttled: list[str] = field(default_factory=list)  # NVML's reasons for a low clock, other than the power cap
     best: Best | None = None  # in a baseline that replaced another
 
@@ -116,7 +123,7 @@ class Details:
 class Measurement:
     impl: str
     case: str
-    seconds: list[float]
+    seconds: Samples
     details: Details
 
 
@@ -147,15 +154,15 @@ class Checked:
     passed: int  # cases
     unsupported: int
     compared_with_triton: int
-    worst_element: float  # the largest share of the per-element bound that a passing case used
-    worst_tensor: float  # likewise for the per-tensor bound
+    worst_element: Amount  # the largest share of the per-element bound that a passing case used
+    worst_tensor: Amount  # likewise for the per-tensor bound
     failures: list[Failure]
     reached: dict[str, int] = field(default_factory=dict)  # by feature and property: how many cases had it
     verdict: str = ""  # in a word or two; without it, the counts tell
 
 
 @dataclass(frozen=True)
-class Step:
+class Stage:
     """The outcome of a part of `mambatile run` that is not a benchmark."""
 
     name: str  # "check", "compile"
@@ -205,7 +212,7 @@ class Header:
     calibration: Calibration | None = None
     skipped: list[Skip] = field(default_factory=list)
     checked: list[Checked] = field(default_factory=list)
-    steps: list[Step] = field(default_factory=list)
+    steps: list[Stage] = field(default_factory=list)
     accepted: Acceptance | None = None
     shard: Shard | None = None
     machines: list[Machine] = field(default_factory=list)  # by shard, in a merged run

@@ -37,13 +37,13 @@ class Row:
     gated: bool
     base: Measurement | None = None
     timing: Timing | None = None  # None without a baseline by the same timer
-    rematch: Confirmation | None = None  # if it was with this baseline's commit, and at this threshold
+    confirmation: Confirmation | None = None  # if it was with this baseline's commit, and at this threshold
     host: float = 1.0  # by what factor the host itself is shown to have slowed
 
     @property
     def cleared(self) -> bool:
         """Whether the code kept up with the baseline's commit, so that something else must have moved."""
-        return self.rematch is not None and self.rematch.passed
+        return self.confirmation is not None and self.confirmation.passed
 
     @property
     def impl(self) -> str:
@@ -71,10 +71,12 @@ def pair_up(new: Run, base: Run | None, drift: Drift | None, threshold: float) -
     for each in new.measurements:
         old = earlier.get((each.impl, each.case))
         timing = compare_times(each, old, threshold) if old and old.details.timer == each.details.timer else None
-        rematch = each.details.rematch
-        if rematch and (not base or (rematch.commit, rematch.threshold) != (base.header.commit.id, threshold)):
-            rematch = None
-        rows.append(Row(each, each.impl in new.header.gated, old, timing, rematch))
+        confirmation = each.details.rematch
+        if confirmation and (
+            not base or (confirmation.commit, confirmation.threshold) != (base.header.commit.id, threshold)
+        ):
+            confirmation = None
+        rows.append(Row(each, each.impl in new.header.gated, old, timing, confirmation))
     peers = defaultdict(list)
     for row in rows:
         if row.timing and not row.gated:
@@ -142,36 +144,41 @@ def row_findings(row: Row, drift: Drift | None) -> Iterator[Finding]:
             return finding(Status.PASSED, f"{summary}, but the code is not the cause", details)
         return finding(status, summary, details)
 
-    rematch = [_rematch(row.rematch)] if row.rematch else []
-    confirmed = row.rematch is not None and row.rematch.outcome == "slower"
+    confirmation = [_confirmation(row.confirmation)] if row.confirmation else []
+    confirmed = row.confirmation is not None and row.confirmation.outcome == "slower"
     if timing is None:
         timers = f"The timer was {base.details.timer!r} and is {new.details.timer!r}, so the times do not compare."
         yield finding(Status.CANNOT_JUDGE, f"{row.impl} was timed in another way on {row.case}", [timers])
     elif timing.outcome == "slower" or confirmed:
-        ratio = row.rematch.ratio if row.rematch and timing.outcome != "slower" else timing.ratio.value
+        ratio = row.confirmation.ratio if row.confirmation and timing.outcome != "slower" else timing.ratio.value
         summary = f"{row.impl} is {percent(ratio)[1:]} slower on {row.case}"
         cause = (
             ["The machine does not explain this: the code or its stack moved."] if drift and not drift.unclear else []
         )
         yield timed(
-            Status.FAILED, summary, [_times(new, base, timing), *(rematch or cause), *why(new.details, base.details)]
+            Status.FAILED,
+            summary,
+            [_times(new, base, timing), *(confirmation or cause), *why(new.details, base.details)],
         )
     elif timing.outcome == "inconclusive" and row.gated:
         summary = f"{row.impl} is inconclusive on {row.case}: {timing.doubt}"
-        yield timed(Status.NOISY, summary, [_times(new, base, timing), *rematch])
+        yield timed(Status.NOISY, summary, [_times(new, base, timing), *confirmation])
     for what, change in growth(new, base):
         yield finding(Status.FAILED, f"{row.impl}'s {what} grew on {row.case}", [change])
     if eager := eager_growth(row):
         status = Status.NOISY if new.details.other_processes > 0 else Status.FAILED
-        yield timed(status, f"{row.impl}'s eager time grew on {row.case}", [eager, *rematch])
+        yield timed(status, f"{row.impl}'s eager time grew on {row.case}", [eager, *confirmation])
 
 
-def _rematch(rematch: Confirmation) -> str:
-    change = f"{percent(rematch.ratio)} ({interval(Ratio(rematch.ratio, rematch.low, rematch.high))})"
-    text = f"taking turns with the baseline's commit, {rematch.commit[:12]}, on one card: {rematch.outcome}, {change}."
-    if rematch.passed:
+def _confirmation(confirmation: Confirmation) -> str:
+    change = (
+        f"{percent(confirmation.ratio)} ({interval(Ratio(confirmation.ratio, confirmation.low, confirmation.high))})"
+    )
+    text = f"a run interleaved with the baseline's commit, {confirmation.commit[:12]}, on one card: "
+    text += f"{confirmation.outcome}, {change}."
+    if confirmation.passed:
         return f"Not confirmed by {text} The machine or its software moved: accept a new baseline."
-    return f"{'Confirmed' if rematch.outcome == 'slower' else 'Not cleared'} by {text}"
+    return f"{'Confirmed' if confirmation.outcome == 'slower' else 'Not cleared'} by {text}"
 
 
 def growth(new: Measurement, base: Measurement) -> Iterator[tuple[str, str]]:

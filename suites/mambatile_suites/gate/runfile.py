@@ -3,18 +3,50 @@
 import json
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, TypeVar
+
+import msgspec
 
 from mambatile.runtime.atomic import write_text
 from mambatile_suites.core.status import CannotJudgeError
-from mambatile_suites.gate.decode import MalformedError, decoder, member, require
-from mambatile_suites.gate.model import Details, Header, Measurement, Run
+from mambatile_suites.gate.model import Details, Header, Measurement, Run, Samples
+from mambatile_suites.gate.wording import one_line
 
 KEY = "mambatile"
 FORMAT = 1
+MEND = "Restore the file or measure again."
+T = TypeVar("T")
 DEFAULT_RUN = Path("results/run.json")
 MAX_BYTES = 128 * 2**20
 DEEPEST_LINE = 3  # anything nested deeper stays on its parent's line
+
+
+class _Versioned(msgspec.Struct):
+    format: Annotated[int, msgspec.Meta(ge=1)]
+
+
+class _File(msgspec.Struct):
+    datetime: str
+    mambatile: Header
+    benchmarks: list[Any]
+
+
+class _Params(msgspec.Struct):
+    impl: str
+    case: str
+
+
+class _Named(msgspec.Struct):
+    params: _Params
+
+
+class _Stats(msgspec.Struct):
+    data: Samples
+
+
+class _Benchmark(msgspec.Struct):
+    stats: _Stats
+    extra_info: Details
 
 
 def read_run(path: Path) -> Run:
@@ -78,68 +110,25 @@ def read_document(path: Path) -> dict[str, Any]:
 def parse_run(document: dict[str, Any], path: Path) -> Run:
     if KEY not in document:
         raise CannotJudgeError(f'{path} is not a run file: it has no "{KEY}" header. `mambatile bench` writes one.')
+    version = converted(document[KEY], _Versioned, path, KEY).format
+    if version > FORMAT:
+        raise CannotJudgeError(f"{path} has format {version}, and this mambatile reads {FORMAT}. Upgrade it.")
+    file, found = converted(document, _File, path), dict[tuple[str, str], Measurement]()
+    if (shard := file.mambatile.shard) and not 1 <= shard.index <= shard.count <= len(shard.cases):
+        raise CannotJudgeError(f"{path}: {shard} is not a shard of its cases. {MEND}")
+    for index, benchmark in enumerate(file.benchmarks):
+        params = converted(benchmark, _Named, path, f"benchmarks[{index}]").params
+        place = f"for {params.impl!r} on {params.case!r}, benchmarks[{index}]"
+        if (params.impl, params.case) in found:
+            raise CannotJudgeError(f"{path}: {place} measures it a second time. {MEND}")
+        each = converted(benchmark, _Benchmark, path, place)
+        found[params.impl, params.case] = Measurement(params.impl, params.case, each.stats.data, each.extra_info)
+    return Run(file.datetime, file.mambatile, list(found.values()))
+
+
+def converted(value: Any, kind: type[T], path: Path, place: str = "the file") -> T:
+    """Return parsed JSON as this type. Unknown keys are ignored, so a new field needs no new format version."""
     try:
-        version = decoder(int)(member(document[KEY], KEY, "format"), f"{KEY}.format")
-        if version > FORMAT:
-            raise CannotJudgeError(f"{path} has format {version}, and this mambatile reads {FORMAT}. Upgrade it.")
-        require(version == FORMAT, version, f"{KEY}.format", str(FORMAT))
-        return Run(
-            date=decoder(str)(member(document, "the file", "datetime"), "datetime"),
-            header=_header(document[KEY]),
-            measurements=_measurements(document["benchmarks"]),
-        )
-    except MalformedError as error:
-        raise CannotJudgeError(f"{path}: {error}. Restore the file or measure again.") from None
-
-
-def _header(value: Any) -> Header:
-    header: Header = decoder(Header)(value, KEY)
-    machines = {f"{KEY}.machines[{index}]": each.calibration for index, each in enumerate(header.machines)}
-    for place, calibration in ({KEY: header.calibration} | machines).items():
-        if calibration:
-            _require_times(calibration.copy_seconds, f"{place}.calibration.copy_seconds")
-            _require_times(calibration.matmul_seconds, f"{place}.calibration.matmul_seconds")
-            if calibration.host_seconds:
-                _require_times(calibration.host_seconds, f"{place}.calibration.host_seconds")
-    if shard := header.shard:
-        require(1 <= shard.index <= shard.count <= len(shard.cases), str(shard), f"{KEY}.shard", "a shard of its cases")
-    return header
-
-
-def _measurements(benchmarks: Any) -> list[Measurement]:
-    require(isinstance(benchmarks, list), benchmarks, "benchmarks", "a list")
-    found: dict[tuple[str, str], Measurement] = {}
-    for index, benchmark in enumerate(benchmarks):
-        place = f"benchmarks[{index}]"
-        params = member(benchmark, place, "params")
-        impl, case = (
-            decoder(str)(member(params, f"{place}.params", key), f"{place}.params.{key}") for key in ("impl", "case")
-        )
-        try:
-            if (impl, case) in found:
-                raise MalformedError(f"{place} measures it a second time")
-            found[impl, case] = Measurement(impl, case, _samples(benchmark, place), _details(benchmark, place))
-        except MalformedError as error:
-            raise MalformedError(f"for {impl!r} on {case!r}, {error}") from None
-    return list(found.values())
-
-
-def _samples(benchmark: Any, place: str) -> list[float]:
-    data = member(member(benchmark, place, "stats"), f"{place}.stats", "data")
-    seconds: list[float] = decoder(list[float])(data, f"{place}.stats.data")
-    _require_times(seconds, f"{place}.stats.data")
-    return seconds
-
-
-def _details(benchmark: Any, place: str) -> Details:
-    details: Details = decoder(Details)(member(benchmark, place, "extra_info"), f"{place}.extra_info")
-    require(details.rounds >= 1, details.rounds, f"{place}.extra_info.rounds", "1 or more")
-    if details.best:
-        _require_times([details.best.seconds], f"{place}.extra_info.best.seconds")
-    return details
-
-
-def _require_times(seconds: list[float], place: str) -> None:
-    require(bool(seconds), seconds, place, "one sample or more")
-    for sample in (min(seconds), max(seconds)):
-        require(1e-12 <= sample <= 1e6, sample, f"{place}[{seconds.index(sample)}]", "a time in seconds")
+        return msgspec.convert(value, kind)
+    except msgspec.ValidationError as error:
+        raise CannotJudgeError(one_line(f"{path}: {place} is malformed. {error}. {MEND}")) from None

@@ -8,13 +8,13 @@ from typing import Any
 from mambatile_suites.core.case import NamedCase
 from mambatile_suites.core.status import CannotJudgeError, Status
 from mambatile_suites.gate.changes import changes, provenance
-from mambatile_suites.gate.model import Header, Machine, Run, Shard, Step
+from mambatile_suites.gate.model import Header, Machine, Run, Shard, Stage
 from mambatile_suites.gate.runfile import parse_run, read_document
 from mambatile_suites.gate.wording import counted, listed
 
 
 def split(cases: list[NamedCase], text: str, narrowed: bool) -> tuple[Shard, list[NamedCase]]:
-    """The cases of `--shard I/N`. A case stays whole, because its implementations must take turns on one card."""
+    """The cases of `--shard I/N`. A case stays whole, because its implementations must be interleaved on one card."""
     numbers = re.fullmatch(r"\s*([0-9]{1,6})\s*/\s*([0-9]{1,6})\s*", text)
     index, count = map(int, numbers.groups()) if numbers else (0, 0)
     if not 1 <= index <= count:
@@ -112,10 +112,10 @@ def _require_each_once(parts: list[Part]) -> None:
         raise CannotJudgeError("The shards do not hold each case of their grid once. Measure them again.")
 
 
-def _merge_step(parts: list[Part]) -> Step:
+def _merge_step(parts: list[Part]) -> Stage:
     """The merged header describes the first shard's machine, so this keeps how the others differ from it."""
     found = [(part, each) for part in parts[1:] for each in changes(part.run.header, parts[0].run.header)]
     notes = [f"{each.name}: {each.after} on shard {part.shard}, {each.before} on the first" for part, each in found]
     names = list(dict.fromkeys(each.name for _, each in found))
     differing = f", whose machines differ in: {listed(names)}" if names else ""
-    return Step("merge", Status.PASSED, counted(len(parts), "shard") + differing, notes)
+    return Stage("merge", Status.PASSED, counted(len(parts), "shard") + differing, notes)

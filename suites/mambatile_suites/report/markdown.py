@@ -25,7 +25,7 @@ def render(run: Run, verdict: Verdict) -> str:
         blocks.append(f"{counted(more, 'more finding')}: the HTML report has them all.")
     blocks += _table("Worst changes", tables.changed_times(tables.worst_first(verdict)))
     blocks += _list("Speed", [str(each) for each in speed.speedups(run)])
-    blocks += _list("Steps", [f"{step.name}: {step.summary}" for step in run.header.steps])
+    blocks += _list("Stages", [f"{step.name}: {step.summary}" for step in run.header.steps])
     blocks += _list("Notes", verdict.notes + speed.caveats(run))
     blocks += _table("What differs from the baseline", tables.differences(verdict))
     blocks += _list("Not measured", [f"{why} ({counted(len(cases), 'case')})" for why, cases in tables.gaps(run)])

@@ -113,7 +113,7 @@ def _everything(page: Page, run: Run, verdict: Verdict) -> None:
         ]
         page.table(tables.Table(title, full.columns[:4], full.align[:4], cells, full.footnote))
     page.line()
-    page.section("Steps", [f"{step.name}: {step.summary}" for step in run.header.steps])
+    page.section("Stages", [f"{step.name}: {step.summary}" for step in run.header.steps])
     page.section("What differs from the baseline", [f"{c.name}: {c.before} -> {c.after}" for c in verdict.changes])
 
 

@@ -29,7 +29,7 @@ def variants(tuned: Configuration, plain: Configuration) -> dict[str, Configurat
     state, out, head_major = tuned[STATE], tuned[OUT], tuned["layout"]["head_major"]
     hinted = bool(state["latency"] or out["latency"])
     hint = {"latency": 0 if hinted else LATENCY}
-    # The tiles turn with the operands. Else the product would lose the 64 rows that the tensor cores need.
+    # The tiles turn with the operands. Else the matmul would lose the 64 rows that the tensor cores need.
     turned = {"swap": not state["swap"], "headdim_tile": state["dstate_tile"], "dstate_tile": state["headdim_tile"]}
     kept = {kernel: {key: tuned[kernel][key] for key in ("swap", "latency")} for kernel in (STATE, OUT)}
     return dict(

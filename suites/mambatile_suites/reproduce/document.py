@@ -1,11 +1,15 @@
 """A page as a list of blocks, and its two forms: Markdown with its plots, and text for a terminal."""
 
+import math
 import textwrap
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from mambatile.runtime.atomic import write_text
-from mambatile_suites.report import markdown
+from mambatile_suites.core.claim import ANNOUNCED
+from mambatile_suites.operators.scan.case import Case
+from mambatile_suites.report import charts, markdown, page
 from mambatile_suites.report.tables import Table
 from mambatile_suites.report.terminal import Page
 
@@ -64,3 +68,21 @@ def _markdown(block: Block) -> str:
 
 def _wrapped(text: str, indent: str = "") -> str:
     return textwrap.fill(text, WIDTH, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False)
+
+
+def speedup_plot(name: str, title: str, curves: Mapping[str, Mapping[Case, float]]) -> list[Plot]:
+    """Nothing where no dstate has two lengths."""
+    cases = {case for curve in curves.values() for case in curve}
+    span = (ANNOUNCED.high, *(value for curve in curves.values() for value in curve.values()))
+    panels = []
+    for dstate in sorted({case.dstate for case in cases}):
+        labels = {math.log2(case.length): charts.tokens(case.length) for case in cases if case.dstate == dstate}
+        series = [
+            charts.Series(label, style, [(math.log2(at.length), y) for at, y in curve.items() if at.dstate == dstate])
+            for style, (label, curve) in enumerate(curves.items())
+        ]
+        if len(labels) > 1:
+            panels.append(charts.line_chart(f"dstate {dstate}", series, labels, 1, "x", span))
+    template = page.environment().get_template("speedups.svg")
+    svg = template.render(title=title, panels=panels, names=list(curves), claim=ANNOUNCED)
+    return [Plot(name, title, svg + "\n")] if panels else []

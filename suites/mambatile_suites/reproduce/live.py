@@ -16,7 +16,7 @@ from mambatile_suites.bench.timer import Timer
 from mambatile_suites.core.claim import BENCHMARK
 from mambatile_suites.gate.baselines import Lookup
 from mambatile_suites.gate.model import Run, Stack
-from mambatile_suites.gate.resumption import read_earlier
+from mambatile_suites.gate.resume import read_earlier
 from mambatile_suites.gate.runfile import read_run
 from mambatile_suites.gate.timing import THRESHOLD, unsteadiness
 from mambatile_suites.operators.scan.case import Case

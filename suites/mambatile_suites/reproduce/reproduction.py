@@ -11,7 +11,7 @@ from mambatile_suites.report import speed, tables
 from mambatile_suites.report.markdown import escape, literal
 from mambatile_suites.report.tables import NONE, Table
 from mambatile_suites.reproduce import ablation, sensitivity, verdict
-from mambatile_suites.reproduce.document import Block, Heading, Plot
+from mambatile_suites.reproduce.document import Block, Heading, Plot, speedup_plot
 from mambatile_suites.reproduce.evidence import (
     ABLATION,
     AUTO,
@@ -25,7 +25,6 @@ from mambatile_suites.reproduce.evidence import (
     TILEGYM,
     Evidence,
 )
-from mambatile_suites.reproduce.plots import speedup_plot
 from mambatile_suites.reproduce.ratios import gain_in, points_of, times, with_interval
 
 CONTENDERS = (TILEGYM, THREE_KERNEL, AUTO)

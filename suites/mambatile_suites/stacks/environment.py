@@ -11,7 +11,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from mambatile_suites.core.status import CannotJudgeError
-from mambatile_suites.stacks.plan import Plan, Step, digest
+from mambatile_suites.stacks.plan import Command, Plan, digest
 
 RECEIPT = "mambatile-receipt.json"
 
@@ -76,7 +76,7 @@ def installed(folder: Path) -> set[str]:
     return {found.stem for site in sites for found in site.glob("*.dist-info")}
 
 
-def install(python: Path, step: Step) -> None:
+def install(python: Path, step: Command) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         command = [str(python), "-m", "pip", "install", "--disable-pip-version-check", *step.options]
         for option, lines in (("requirement", step.requirements), ("constraint", step.constraints)):

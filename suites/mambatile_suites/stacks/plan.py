@@ -15,12 +15,12 @@ from mambatile_suites.stacks.request import StackRequest
 
 LATEST = "latest"
 FILES = "files"  # no torch: enough for the commands that read run files alone
-FILES_NEED = ["filelock", "jinja2", "numpy", "packaging", "rich", "typer"]
+FILES_NEED = ["filelock", "jinja2", "msgspec", "numpy", "packaging", "rich", "typer"]
 PEER_VERSIONS = {peer.distribution: peer.version for peer in PEERS.values()}
 
 
 @dataclass(frozen=True)
-class Step:
+class Command:
     """One `pip install`."""
 
     title: str
@@ -33,7 +33,7 @@ class Step:
 @dataclass(frozen=True)
 class Plan:
     name: str  # of the environment's folder
-    steps: list[Step]
+    steps: list[Command]
     floating: bool  # the same steps may install something else tomorrow, so they run every time
 
 
@@ -43,7 +43,9 @@ def make_plan(request: StackRequest, flavour: Flavour, root: Path) -> Plan:
         if overrides:
             raise CannotJudgeError(f"--stack {FILES} runs no kernel, so it cannot go with --with.")
         locked = limits(read_lock(lock_path(DEFAULT, "cpu")), set())
-        return Plan(f"{FILES}-{python}", [Step("what judging needs", FILES_NEED, constraints=locked)], floating=False)
+        return Plan(
+            f"{FILES}-{python}", [Command("what judging needs", FILES_NEED, constraints=locked)], floating=False
+        )
     # Another torch brings other CUDA libraries. Leave the stack's own out, rather than download both.
     own_torch = "torch" in overrides
     left_out = {"mambatile", *PEER_VERSIONS, *(["torch"] if own_torch else [])}
@@ -53,19 +55,19 @@ def make_plan(request: StackRequest, flavour: Flavour, root: Path) -> Plan:
 
     if name == LATEST:
         peers = {peer: peer for peer in peers}
-        steps = [Step("the newest versions", needs, ["--upgrade", "--upgrade-strategy=eager"])]
+        steps = [Command("the newest versions", needs, ["--upgrade", "--upgrade-strategy=eager"])]
     elif name in lock_names():
         lock = lock_path(name, "cpu" if own_torch else flavour)
         pins = read_lock(lock)
         # Where pip finds no CPU build of torch it takes the CUDA build, which does not import without its
         # libraries. So pip follows dependencies, and the GPU lock holds those to exact versions too.
         title = f"{lock.name} (torch's CUDA build, where pip takes it, is about 3 GB)"
-        steps = [Step(title, lines(pins, left_out), constraints=limits(read_lock(lock_path(name, "gpu")), left_out))]
+        steps = [Command(title, lines(pins, left_out), constraints=limits(read_lock(lock_path(name, "gpu")), left_out))]
     elif Path(name).is_file():
         name, pins = f"file-{digest(str(Path(name).resolve()))}", read_lock(Path(name))
         steps = [
-            Step(request.stack, lines(pins, left_out), ["--no-deps"]),
-            Step("what mambatile needs and that lock lacks", needs, constraints=limits(pins, left_out)),
+            Command(request.stack, lines(pins, left_out), ["--no-deps"]),
+            Command("what mambatile needs and that lock lacks", needs, constraints=limits(pins, left_out)),
         ]
     else:
         choices = ", ".join([*lock_names(), LATEST, FILES])
@@ -74,11 +76,11 @@ def make_plan(request: StackRequest, flavour: Flavour, root: Path) -> Plan:
     # One call each, torch first, so that a Triton can be forced on a torch that asks for another.
     for pin in sorted(overrides.values(), key=lambda pin: pin.name != "torch"):
         if pin.name not in peers:
-            steps.append(Step(pin.line, [pin.line]))
+            steps.append(Command(pin.line, [pin.line]))
     peers |= {pin.name: pin.line for pin in (*pins, *overrides.values()) if pin.name in peers and pin.applies}
     if sys.platform == "linux":  # both peers import Triton
         steps += [peer_step(peer, line) for peer, line in peers.items()]
-    steps.append(Step("mambatile", [f"--editable {root.as_uri()}"], ["--no-deps", "--no-build-isolation"]))
+    steps.append(Command("mambatile", [f"--editable {root.as_uri()}"], ["--no-deps", "--no-build-isolation"]))
 
     parts = [name, flavour, python]
     if overrides:
@@ -87,9 +89,9 @@ def make_plan(request: StackRequest, flavour: Flavour, root: Path) -> Plan:
     return Plan("-".join(parts), [step for step in steps if step.requirements], floating)
 
 
-def peer_step(name: str, line: str) -> Step:
+def peer_step(name: str, line: str) -> Command:
     """A peer comes without its dependencies: they are gigabytes, and its Mamba-2 kernels import none that we lack."""
-    step = Step(name, [line], ["--no-deps", "--upgrade"])
+    step = Command(name, [line], ["--no-deps", "--upgrade"])
     if name != "mamba-ssm":
         return step
     # Its setup.py imports torch. We skip its CUDA extension, so the wheel must stay out of the user's pip cache.

@@ -16,10 +16,9 @@ from mambatile_suites.core.device import usable_device
 from mambatile_suites.core.implementation import OURS
 from mambatile_suites.core.status import CannotJudgeError, Status
 from mambatile_suites.operators.scan.case import Case
-from mambatile_suites.training.loop import UNMEASURED, History, Recipe, train
+from mambatile_suites.training.loop import UNMEASURED, WINDOW, History, Recipe, judge, train
 from mambatile_suites.training.precompile import precompile
 from mambatile_suites.training.sides import SIDES
-from mambatile_suites.training.verdict import WINDOW, judge
 
 TINY = Recipe(Case.parse("b2-l128-h1-p64-n16-c128-fp32"), layers=1, vocabulary=16, learning_rate=1e-2)
 SMALL = Recipe(Case.parse("b4-l512-h8-p64-n128-c256-fp32"), layers=2, vocabulary=64, learning_rate=2e-3)

@@ -1,1 +1,1 @@
-"""Two commits, or two environments, taking turns on one card. The sharpest test needs no stored file."""
+"""Two commits, or two environments, interleaved on one card. The sharpest test needs no stored file."""

@@ -5,18 +5,17 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from mambatile_suites.core.status import CannotJudgeError, Status
-from mambatile_suites.gate.model import Confirmation, Step
+from mambatile_suites.gate.model import Confirmation, Stage
 from mambatile_suites.gate.runfile import parse_run, read_document, write_document
 from mambatile_suites.gate.verdict import Verdict, judge
 from mambatile_suites.gate.wording import counted, listed, one_line
-from mambatile_suites.versus.sides import HERE, modules_of, open_side
-from mambatile_suites.versus.turns import take_turns
+from mambatile_suites.versus.sides import HERE, modules_of, open_side, take_turns
 
 STEP = "confirm"
 
 
 def confirm(path: Path, verdict: Verdict, options: list[str], baseline: Path | None) -> None:
-    """Add a rematch to each suspect in the run file. Where there can be none, say why: the verdict then stands."""
+    """Add a confirmation to each suspect in the run file. Where there can be none, say why: the verdict then stands."""
     if not verdict.base or not verdict.suspects:
         return
     document = read_document(path)
@@ -24,7 +23,7 @@ def confirm(path: Path, verdict: Verdict, options: list[str], baseline: Path | N
     try:
         commit = _commit_of(verdict, run.header.stack.name)
         impls, cases = (list(dict.fromkeys(names)) for names in zip(*verdict.suspects, strict=True))
-        print(f"Taking turns with the baseline's commit, {commit[:12]}: {listed(cases)}", flush=True)
+        print(f"Interleaving runs with the baseline's commit, {commit[:12]}: {listed(cases)}", flush=True)
         asked = [*options, *(f"--impl={impl}" for impl in impls), *(f"--case={case}" for case in cases)]
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
             sides = open_side(commit, Path(scratch, "base"), modules_of(impls)), open_side(HERE, Path(scratch), [])
@@ -36,14 +35,14 @@ def confirm(path: Path, verdict: Verdict, options: list[str], baseline: Path | N
             if pair in verdict.suspects and row and row.timing:
                 clean = not any((found.impl, found.case) == pair for found in result.findings)
                 ratio = row.timing.ratio
-                rematch = Confirmation(
+                confirmation = Confirmation(
                     commit, verdict.threshold, row.timing.outcome, ratio.value, ratio.low, ratio.high, clean
                 )
-                benchmark["extra_info"]["rematch"] = asdict(rematch)
-        summary = f"{counted(len(cases), 'case')} took turns with commit {commit[:12]}. {result.headline}"
+                benchmark["extra_info"]["rematch"] = asdict(confirmation)
+        summary = f"{counted(len(cases), 'case')} interleaved with commit {commit[:12]}. {result.headline}"
     except CannotJudgeError as error:
         summary = one_line(f"not done: {error}")
-    step = Step(STEP, Status.PASSED, summary)
+    step = Stage(STEP, Status.PASSED, summary)
     write_document(path, document, replace(run.header, steps=[*run.header.steps, step]))
 
 

@@ -18,7 +18,7 @@ from mambatile_suites.bench.timer import Timer
 from mambatile_suites.core.status import CannotJudgeError, Status
 from mambatile_suites.gate.findings import missing
 from mambatile_suites.gate.model import Commit, Device, Skip
-from mambatile_suites.gate.resumption import finished_cases, read_earlier
+from mambatile_suites.gate.resume import finished_cases, read_earlier
 from mambatile_suites.gate.runfile import read_run
 from mambatile_suites.gate.verdict import judge
 from mambatile_suites.operators.scan.case import Case

@@ -14,7 +14,7 @@ from mambatile.runtime.launch import Gpu, StandIn, standing_in
 from mambatile.runtime.workers import WorkerError
 from mambatile_reference.peers import Peer
 from mambatile_suites.doctor import diagnosis, probes
-from mambatile_suites.doctor.display import as_text
+from mambatile_suites.doctor.diagnosis import as_text
 
 pytestmark = linux_only
 H100, T4 = Card("NVIDIA H100", 90), Card("Tesla T4", 75)

@@ -7,13 +7,13 @@ from synthetic_runs import document, run, save, typical
 
 from mambatile_suites.core.status import CannotJudgeError
 from mambatile_suites.gate import baselines, runfile
-from mambatile_suites.gate.model import Checked, Failure, Skip, Step
+from mambatile_suites.gate.model import Checked, Failure, Skip, Stage
 from mambatile_suites.gate.runfile import read_run, rewrite_header
 
 FULL = typical(
     skipped=[Skip("tilegym", "short", "unsupported", "2 heads")],
     checked=[Checked("mambatile", "cuTile", 9, 0, 9, 0.5, 0.4, [Failure("short", "a\nb", "mambatile check")])],
-    steps=[Step("check", 1, "1 failed", ["a note"])],
+    steps=[Stage("check", 1, "1 failed", ["a note"])],
 )
 
 
@@ -40,18 +40,18 @@ def test_rewriting_the_header_keeps_all_else(tmp_path):
 @pytest.mark.parametrize(
     ("keys", "value", "message"),
     [
-        (("benchmarks", 0, "stats", "data", 3), float("nan"), r"'short'.*stats.data\[3\] is nan"),
-        (("benchmarks", 0, "stats", "data", 3), 0, r"data\[3\] is 0.0, not a time"),
-        (("benchmarks", 0, "stats", "data", 3), "1e-5", "not a finite number"),
-        (("benchmarks", 0, "stats", "data"), [], "one sample or more"),
-        (("benchmarks", 0, "stats"), {"median": 1e-5}, "has no 'data'"),
-        (("benchmarks", 0, "params"), None, "not an object"),
+        (("benchmarks", 0, "stats", "data", 3), float("nan"), r"'short'.*`float` >= .*stats.data\[3\]"),
+        (("benchmarks", 0, "stats", "data", 3), 0, r"`float` >= .*data\[3\]"),
+        (("benchmarks", 0, "stats", "data", 3), "1e-5", "Expected `float`, got `str`"),
+        (("benchmarks", 0, "stats", "data"), [], "length >= 1.*stats.data"),
+        (("benchmarks", 0, "stats"), {"median": 1e-5}, "missing required field `data`"),
+        (("benchmarks", 0, "params"), None, "Expected `object`, got `null`.*params"),
         (("benchmarks", 0, "params", "case"), "long", "a second time"),
-        (("benchmarks", 0, "extra_info", "timer"), "sundial", "one of graph, events, wall"),
-        (("benchmarks", 0, "extra_info", "rounds"), 0, "1 or more"),
+        (("benchmarks", 0, "extra_info", "timer"), "sundial", "'sundial'.*timer"),
+        (("benchmarks", 0, "extra_info", "rounds"), 0, ">= 1.*rounds"),
         (("mambatile", "format"), 2, "format 2.*Upgrade"),
-        (("mambatile", "gated"), "mambatile", "not a list"),
-        (("mambatile", "calibration", "copy_seconds"), [], "one sample or more"),
+        (("mambatile", "gated"), "mambatile", "Expected `array`, got `str`.*gated"),
+        (("mambatile", "calibration", "copy_seconds"), [], "length >= 1.*copy_seconds"),
     ],
 )
 def test_a_bad_value_is_named_in_one_line(tmp_path, keys, value, message):

@@ -13,7 +13,7 @@ from mambatile_suites.cli.app import application
 from mambatile_suites.core.grids import select
 from mambatile_suites.core.status import CannotJudgeError
 from mambatile_suites.gate.baselines import Lookup, baseline_path
-from mambatile_suites.gate.model import Checked, Commit, Device, Failure, Shard, Skip, Step
+from mambatile_suites.gate.model import Checked, Commit, Device, Failure, Shard, Skip, Stage
 from mambatile_suites.gate.runfile import read_run
 from mambatile_suites.gate.shards import split
 from mambatile_suites.report.tables import floor_distances
@@ -77,7 +77,7 @@ def test_a_shard_is_planned_against_its_own_part_of_the_named_stacks_baseline():
 
 def test_merged_shards_are_one_run_in_the_grids_order_that_can_be_accepted():
     check = Checked("mambatile", "cuTile", 60, 0, 60, 0.1, 0.1, [])
-    first = shard(1, checked=[check], steps=[Step("check", 0, "fine")], skipped=[Skip("peer", "a", "unsupported", "")])
+    first = shard(1, checked=[check], steps=[Stage("check", 0, "fine")], skipped=[Skip("peer", "a", "unsupported", "")])
     second = shard(2, device=replace(H100, power_limit_watts=500.0), skipped=[Skip("peer", "b", "unsupported", "")])
     status, output = mambatile("merge", second, first, "--summary", "summary.md")
     assert (status, "60 checked cases and 3 benchmarks" in output) == (0, True)
@@ -173,7 +173,7 @@ def test_an_interrupted_shard_leaves_the_whole_incomplete():
 
 def test_a_baseline_that_is_required_can_be_another_stacks():
     assert mambatile("merge", shard(1), shard(2), "--require-baseline")[0] == 2
-    demanding = shard(2, steps=[Step("baseline", 2, "there is none")])
+    demanding = shard(2, steps=[Stage("baseline", 2, "there is none")])
     assert mambatile("merge", shard(1), demanding)[0] == 2
     save(STORED.parents[1] / "older/quick.json", made(CASES))
     assert mambatile("merge", shard(1), demanding)[0] == 0

@@ -7,7 +7,7 @@ from synthetic_runs import H100, STACK, calibration, measurement, run, samples, 
 
 from mambatile_suites.core.status import Status
 from mambatile_suites.gate.merge import replace_measurements
-from mambatile_suites.gate.model import Checked, Device, Failure, Skip, Step
+from mambatile_suites.gate.model import Checked, Device, Failure, Skip, Stage
 from mambatile_suites.gate.runfile import read_run
 from mambatile_suites.gate.verdict import judge, restrict
 
@@ -226,8 +226,8 @@ def test_another_stack_is_compared_and_its_changes_are_listed():
         (run(measurement(), checked=[checked(failures=["tiny"])]), FAILED),
         (run(measurement(), checked=[checked("mamba_ssm", failures=["tiny"])]), PASSED),
         (run(measurement(), checked=[checked(passed=0)]), CANNOT_JUDGE),
-        (run(measurement(), steps=[Step("compile", 1, "spills")]), FAILED),
-        (run(measurement(), steps=[Step("compile", -9, "killed")]), CANNOT_JUDGE),
+        (run(measurement(), steps=[Stage("compile", 1, "spills")]), FAILED),
+        (run(measurement(), steps=[Stage("compile", -9, "killed")]), CANNOT_JUDGE),
         (run(measurement(), skipped=[Skip("mambatile", "b", "error", "crashed")]), FAILED),
         (run(measurement(), skipped=[Skip("mambatile", "b", "out-of-memory", "")]), CANNOT_JUDGE),
         (run(measurement(), skipped=[Skip("mambatile", "b", "unsupported", "")]), PASSED),
@@ -352,7 +352,7 @@ def test_a_verdict_says_what_it_did_not_see():
 
 
 def test_a_failed_check_has_its_own_cause_alone():
-    step = Step("check", 1, "wrong results from mambatile", ["Triton raised on 3 of the cases"])
+    step = Stage("check", 1, "wrong results from mambatile", ["Triton raised on 3 of the cases"])
     [finding] = judge(run(measurement(), checked=[checked(failures=["tiny"])], steps=[step]), None).findings
     assert (finding.details, finding.command) == (["off"], "replay")
 

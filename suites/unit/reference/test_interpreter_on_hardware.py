@@ -69,7 +69,7 @@ def put(out, row, tile, order="C"):
 
 @ct.kernel
 def indexing_operations(a, b, out):
-    """Split into teams of warps by tileiras 13.4, this hangs an H100. So it has no bulk copies, and occupancy 2."""
+    """Split into teams of warps by tileiras 13.4, this hangs an H100. So it has no TMA, and occupancy 2."""
     x, y = ct.load(a, (0, 0), (S, S), order=(1, 0), allow_tma=False), ct.load(b, (0, 0), (S, S), allow_tma=False)
     zero, index = ct.full((S, S), 0.0, ct.float32), ct.arange(S, dtype=ct.int32)
     row, column = index[:, None] - 5, index[None, :].astype(ct.int64) * 2 - 9

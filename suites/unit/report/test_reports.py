@@ -10,7 +10,7 @@ import pytest
 from markdown_it import MarkdownIt  # comes with rich
 from synthetic_runs import H100, STACK, measurement, run, save, typical
 
-from mambatile_suites.gate.model import Acceptance, Checked, Failure, Skip, Step
+from mambatile_suites.gate.model import Acceptance, Checked, Failure, Skip, Stage
 from mambatile_suites.gate.verdict import judge
 from mambatile_suites.report import charts, speed, write_reports
 from mambatile_suites.report.history import read_history
@@ -129,7 +129,7 @@ def test_names_and_reasons_stay_text(tmp_path, capsys):
             gated=[MARKUP],
             skipped=[Skip(MARKUP, MARKUP, "error", MARKUP)],
             checked=[Checked(MARKUP, MARKUP, 1, 0, 0, 0, 0, [Failure(MARKUP, MARKUP, MARKUP)])],
-            steps=[Step(MARKUP, 1, MARKUP, [MARKUP])],
+            steps=[Stage(MARKUP, 1, MARKUP, [MARKUP])],
             accepted=Acceptance(MARKUP, "2026-01-01"),
         )
 

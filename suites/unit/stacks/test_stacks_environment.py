@@ -9,7 +9,7 @@ import pytest
 from mambatile_suites.core.status import CannotJudgeError
 from mambatile_suites.stacks import environment
 from mambatile_suites.stacks.environment import RECEIPT, stack_python
-from mambatile_suites.stacks.plan import Plan, Step
+from mambatile_suites.stacks.plan import Command, Plan
 
 pytest.importorskip("virtualenv")
 
@@ -22,7 +22,7 @@ def step(tmp_path):
             wheel.writestr(f"toy-{version}.dist-info/METADATA", f"Metadata-Version: 2.1\nName: toy\nVersion: {version}")
             wheel.writestr(f"toy-{version}.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true")
             wheel.writestr(f"toy-{version}.dist-info/RECORD", "")
-    return lambda line: Step(line, [line], ["--no-index", f"--find-links={tmp_path}"])
+    return lambda line: Command(line, [line], ["--no-index", f"--find-links={tmp_path}"])
 
 
 @pytest.fixture

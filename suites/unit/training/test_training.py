@@ -13,9 +13,8 @@ from mambatile_suites.core.status import Status
 from mambatile_suites.operators.scan.case import Case
 from mambatile_suites.training import task
 from mambatile_suites.training.command import step_row
-from mambatile_suites.training.loop import History, Recipe, train
+from mambatile_suites.training.loop import History, Recipe, judge, train
 from mambatile_suites.training.sides import SIDES
-from mambatile_suites.training.verdict import judge
 
 RECIPE = Recipe(Case.parse("b1-l32-h1-p16-n16-c32-fp32"), layers=1, vocabulary=16, learning_rate=1e-2)
 FALLING = [3 - step / 20 for step in range(40)]

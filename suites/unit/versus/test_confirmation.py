@@ -1,4 +1,4 @@
-"""`--confirm`: what taking turns with the baseline's commit does to a verdict."""
+"""`--confirm`: what a run interleaved with the baseline's commit does to a verdict."""
 
 import pytest
 from synthetic_runs import STACK, measurement, run, save
@@ -45,7 +45,9 @@ def test_a_slowdown_that_the_old_commit_shares_is_not_the_codes(confirmed):
 def test_a_slowdown_against_the_old_commit_is_confirmed(confirmed):
     _, verdict = confirmed(121e-6)
     assert verdict.status == Status.FAILED
-    assert verdict.findings[0].details[1].startswith("Confirmed by taking turns with the baseline's commit, 0123abcd")
+    assert (
+        verdict.findings[0].details[1].startswith("Confirmed by a run interleaved with the baseline's commit, 0123abcd")
+    )
 
 
 @pytest.mark.parametrize("details", [{"other_processes": 1}, {"fault": "off by one"}])

@@ -8,8 +8,7 @@ import pytest
 from mambatile_suites.core.status import CannotJudgeError, Status
 from mambatile_suites.gate.model import Commit, Details, Device, Header, Measurement, Run, Stack
 from mambatile_suites.gate.verdict import judge
-from mambatile_suites.versus.sides import Side, open_side
-from mambatile_suites.versus.turns import pooled, take_turns
+from mambatile_suites.versus.sides import Side, open_side, pooled, take_turns
 
 DETAILS = Details("graph", "mine", "family", 8, 64, 1e-3, None, [1e-5], 0, rounds=2)
 HEADER = Header("quick", [("mine:f", "a")], ["mine:f"], Device("cuda", "Toy"), Stack("any", [], {}), Commit(None))

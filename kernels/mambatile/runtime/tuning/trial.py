@@ -28,7 +28,7 @@ def find_fault(space: Space, shapes: list[Any], configuration: Configuration, de
 def measure(
     space: Space, shapes: list[Any], configurations: list[Configuration], device: torch.device, rounds: int, count: int
 ) -> list[list[list[float]]]:
-    """Samples by shape and configuration. The configurations take turns."""
+    """Samples by shape and configuration. The configurations are interleaved."""
     _select(device)
     try:
         return [_race(space, shape, configurations, device, rounds, count) for shape in shapes]

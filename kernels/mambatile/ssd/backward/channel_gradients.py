@@ -1,4 +1,4 @@
-"""The two gradients that need no product. One block takes T tokens and P channels of one head.
+"""The two gradients that need no matmul. One block takes T tokens and P channels of one head.
 
 The gate's, with y the output before it:
 

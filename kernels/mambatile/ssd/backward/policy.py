@@ -54,7 +54,7 @@ def built_in(shape: Shape, gpu: Gpu) -> Config:
         dx = OutConfig(swap=True, latency=3, persistent=True, occupancy=occupancy, warps=warps)
         pairs = PairConfig(latency=5, occupancy=3)
         groups = GroupConfig(headdim_tile=128, latency=5 if shape.headdim <= 128 else 3)
-    elif gpu.arch // 10 == 9:  # unswapped, the compiler serialises the products of the reversed kernel
+    elif gpu.arch // 10 == 9:  # unswapped, the compiler serialises the matmuls of the reversed kernel
         dx, groups = replace(dx, swap=True), GroupConfig(headdim_tile=32)
     if shared.layout.chunk == 64:
         groups = GroupConfig(dstate_tile=32, warps=4)

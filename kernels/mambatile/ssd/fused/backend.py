@@ -17,7 +17,7 @@ from mambatile.ssd.tiles import cdiv, fit, optional
 
 # What getting its state costs a block, in chunks of its own walk.
 PER_CHUNK_CAUGHT_UP = 1 / 4
-PER_COLUMN_CHAINED = 1 / 200  # of a gain, for a block that has its multiprocessor to itself
+PER_COLUMN_CHAINED = 1 / 200  # of a gain, for a block that has its SM to itself
 
 
 @dataclass(frozen=True)

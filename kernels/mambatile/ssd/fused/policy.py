@@ -23,7 +23,7 @@ from mambatile.ssd.tiles import cdiv
 class Walker(NamedTuple):
     config: WalkConfig
     start: float  # a block's way into its loop and out of it
-    alone: float  # a chunk, with the multiprocessor to itself
+    alone: float  # a chunk, with the SM to itself
     crowded: float  # a chunk, among as many blocks as its occupancy allows
     link: float  # chaining one earlier segment
     catching_up: float  # a chunk's state alone, and what that loop costs the walk's
@@ -64,7 +64,7 @@ BEFORE_THE_WALK = 6.0  # the call's own time and `prepare`
 GAINS_START = 4.0  # what `segment_gains` adds however little it does
 RELAY_START = 4.0  # what a launch adds to its blocks' start, since they all wait for the memory together
 GAIN_ALONE = 0.45  # a chunk, where too few blocks run to keep the memory busy
-GAIN = {64: 0.62, 128: 0.68, 256: 0.85}  # a multiprocessor's time for one chunk's, by the state's columns
+GAIN = {64: 0.62, 128: 0.68, 256: 0.85}  # an SM's time for one chunk's, by the state's columns
 
 
 def best(shape: Shape, gpu: Gpu) -> Estimate:
@@ -86,7 +86,7 @@ def walkers(shape: Shape, gpu: Gpu) -> tuple[Walker, ...]:
     if gpu.arch // 10 != 9 or shape.dtype != torch.bfloat16:
         return NARROW
     found = HOPPER[64 if shape.dstate <= 64 else 128 if shape.dstate <= 128 else 256, shape.gated]
-    if shape.headdim <= 32:  # too few rows for Hopper's own products, in a swapped walk and in catching up
+    if shape.headdim <= 32:  # too few rows for Hopper's own matmuls, in a swapped walk and in catching up
         return tuple(each._replace(config=replace(each.config, swap=False), catching_up=each.crowded) for each in found)
     return found
 

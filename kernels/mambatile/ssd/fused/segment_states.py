@@ -1,10 +1,10 @@
-"""What a segment does to any state that enters it, so that the later segments can start at once:
+"""Each segment's state from zero (`gain`) and its whole decay (`carry`), with which the later ones can start at once:
 
     S'   = carry * S + gain
     gain = sum over the segment's tokens s of (what is left of s at the segment's end) * d[s] * outer(x[s], B[s])
 
 One block takes a [P, N] tile of one head backward through one segment. It then knows how much is left of a chunk when
-it gets there, so the products only add up, and the walk finds the segment's start in the L2 cache.
+it gets there, so the matmuls only add up, and the walk finds the segment's start in the L2 cache.
 """
 
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ from mambatile.ssd.problem import ScanProblem
 from mambatile.ssd.steps import WEIGHT
 from mambatile.ssd.tiles import Bool, Int, cdiv, fit, operand, rows, state_at, state_tile
 
-COPIES = 32  # of each carry: a short row arrives by bulk copy with its gain, a single number by a slower road
+COPIES = 32  # of each carry: a short row arrives by TMA with its gain, a single number by a slower road
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from mambatile.ssd.tiles import Bool, Int, across, add_dots, by_token, exact, op
 
 CATCH_UP_LATENCY = 4
 # How the walk keeps, for `sequence_states`, the state that enters a sequence's last chunk. The compiler gives a lone
-# block two teams of warps, which spill in nested loops; a block that shares its multiprocessor is slowed by a branch.
+# block warp specialisation, which spills in nested loops; a block that shares its SM is slowed by a branch.
 NOT_AT_ALL, IN_A_BRANCH, AT_A_STOP = range(3)
 
 
@@ -34,7 +34,7 @@ class WalkConfig:
     latency: int = 2  # hint on the loads in the loop; 0 gives none
     occupancy: int = 1
     warps: int = 4
-    bulk_states: bool = True  # bulk copies for the states before and after the loop: quick, but they may slow the loop
+    bulk_states: bool = True  # TMA for the states before and after the loop: quick, but they may slow the loop
 
 
 def advanced(carried: ct.Tile, values: ct.Tile, xs: ct.Tile, bs: ct.Tile, x: ct.Array, SWAP: bool) -> ct.Tile:

@@ -18,7 +18,7 @@ MARK = 3
 class Workspace(NamedTuple):
     chunks: int  # per batch row
     # [batch * chunk, head, 4, L]: g, d, weight, and the marks of packed sequences or else 2^g.
-    # One bulk copy brings all four, which is faster than loading them apart.
+    # One TMA load brings all four, which is faster than loading them apart.
     tokens: Tensor
     # For each chunk in which sequences end, under the first one's number and by head: the state that enters it,
     # in the walk's orientation.

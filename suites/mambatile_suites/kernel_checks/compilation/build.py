@@ -82,7 +82,7 @@ def _plan(pool: Pool, source: Source, archs: list[int]) -> list[list[Row]]:
         if not found:
             raise CannotJudgeError(f"The launchers launch no kernel for sm_{arch}, so there is nothing to compile.")
         groups += found
-    # Targets whose products live in registers take longest, and must not leave one worker alone at the end.
+    # Targets whose matmuls live in registers take longest, and must not leave one worker alone at the end.
     return sorted(groups, key=lambda rows: (rows[0].arch not in (80, 120), rows[0]))
 
 

@@ -8,13 +8,12 @@ from pathlib import Path
 from mambatile.runtime.toolchain import cutile_has_wheel, find_tileiras
 from mambatile_suites.core.status import CannotJudgeError, Status, worst
 from mambatile_suites.gate.baselines import search_path
-from mambatile_suites.gate.model import COMPILE, Step
+from mambatile_suites.gate.model import COMPILE, Stage
 from mambatile_suites.kernel_checks.compilation.build import COMPILE_SECONDS, compile_all
-from mambatile_suites.kernel_checks.compilation.judge import STATUS, Verdict, judge
+from mambatile_suites.kernel_checks.compilation.judge import STATUS, Verdict, describe, judge, show_changes, show_table
 from mambatile_suites.kernel_checks.compilation.launches import Source, built_in_launches
 from mambatile_suites.kernel_checks.compilation.resources import Resources
 from mambatile_suites.kernel_checks.compilation.stored import find_stored, read_stored, stored_path, write_stored
-from mambatile_suites.kernel_checks.compilation.table import describe, show_changes, show_table
 from mambatile_suites.kernel_checks.compilation.targets import MAIN_TARGET, TARGETS, Row
 from mambatile_suites.stacks.current import current_stack
 
@@ -32,17 +31,17 @@ class CompileRequest:
     with_table: bool = True
 
 
-def compile_step(baselines: Path | None, verbose: bool = False) -> Step:
+def compile_step(baselines: Path | None, verbose: bool = False) -> Stage:
     """For `mambatile run`, whose other steps go on even where this one cannot judge."""
     if not cutile_has_wheel():
-        return _said(Step(COMPILE, Status.PASSED, f"not run: {NO_WHEEL}"))
+        return _said(Stage(COMPILE, Status.PASSED, f"not run: {NO_WHEEL}"))
     try:
         return check(CompileRequest(baselines, [MAIN_TARGET], with_table=verbose))
     except CannotJudgeError as error:
-        return _said(Step(COMPILE, Status.CANNOT_JUDGE, "not run: the set-up is at fault", [str(error)]))
+        return _said(Stage(COMPILE, Status.CANNOT_JUDGE, "not run: the set-up is at fault", [str(error)]))
 
 
-def check(request: CompileRequest) -> Step:
+def check(request: CompileRequest) -> Stage:
     stack = current_stack().name
     stored, notes = _stored(request, stack)
     folder = f" --baselines {shlex.quote(str(request.baselines))}" if request.baselines else ""
@@ -58,17 +57,17 @@ def check(request: CompileRequest) -> Step:
     elif any(verdict.kind in ("worse", "new", "vanished") for verdict in verdicts):
         notes.append(f"If these changes are intended: {command}")
     status = worst(STATUS[verdict.kind] for verdict in verdicts)
-    _said(Step(COMPILE, status, summary, notes))
-    return Step(COMPILE, status, summary, [*(describe(verdict) for verdict in verdicts if verdict.reasons), *notes])
+    _said(Stage(COMPILE, status, summary, notes))
+    return Stage(COMPILE, status, summary, [*(describe(verdict) for verdict in verdicts if verdict.reasons), *notes])
 
 
-def accept(request: CompileRequest, reason: str) -> Step:
+def accept(request: CompileRequest, reason: str) -> Stage:
     """Show what changed, and store it. A kernel that does not compile is never accepted."""
     stack = current_stack().name
     verdicts = _verdicts(request, _stored(request, stack)[0])
     if any(verdict.kind == "failed" for verdict in verdicts):
         return _said(
-            Step(COMPILE, Status.FAILED, _summary(verdicts), ["Nothing was stored: every kernel must compile."])
+            Stage(COMPILE, Status.FAILED, _summary(verdicts), ["Nothing was stored: every kernel must compile."])
         )
     tileiras = find_tileiras()
     assert tileiras  # it has just compiled
@@ -78,7 +77,7 @@ def accept(request: CompileRequest, reason: str) -> Step:
         path = stored_path(search_path(request.baselines)[0], stack, arch)
         write_stored(path, {row: used for row, used in rows.items() if row.arch == arch}, tileiras.build, reason)
         notes.append(f"Stored {path}")
-    return _said(Step(COMPILE, Status.PASSED, _summary(verdicts), notes))
+    return _said(Stage(COMPILE, Status.PASSED, _summary(verdicts), notes))
 
 
 def _stored(request: CompileRequest, stack: str) -> tuple[dict[Row, Resources] | None, list[str]]:
@@ -110,6 +109,6 @@ def _summary(verdicts: list[Verdict]) -> str:
     return f"{launched - kinds['failed']} of {launched} kernels compiled for {targets}" + f": {counts}" * bool(counts)
 
 
-def _said(step: Step) -> Step:
+def _said(step: Stage) -> Stage:
     print(f"Compile check: {step.summary}", *step.notes, sep="\n")
     return step

@@ -4,10 +4,12 @@ import json
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
+
+import msgspec
 
 from mambatile.runtime.atomic import write_text
 from mambatile_suites.core.status import CannotJudgeError
-from mambatile_suites.gate.decode import MalformedError, decoder, member
 from mambatile_suites.gate.model import Acceptance
 from mambatile_suites.kernel_checks.compilation.resources import Resources
 from mambatile_suites.kernel_checks.compilation.targets import Row
@@ -37,12 +39,12 @@ def find_stored(folders: list[Path], stack: str, arch: int) -> Path | None:
 def read_stored(path: Path) -> Stored:
     try:
         content = json.loads(path.read_text(encoding="utf-8"))
-        if (found := member(content, "the file", "format")) != FORMAT:
-            raise MalformedError(f"its format is {found!r}, and this release reads {FORMAT}")
-        stored: Stored = decoder(Stored)(content, "the file")
+        if (found := msgspec.convert(content, dict[str, Any]).get("format")) != FORMAT:
+            raise ValueError(f"its format is {found!r}, and this release reads {FORMAT}")
+        stored = msgspec.convert(content, Stored)
         if stored.target != path.stem:
-            raise MalformedError(f"it holds the results for {stored.target}")
-    except (ValueError, RecursionError, MalformedError) as error:
+            raise ValueError(f"it holds the results for {stored.target}")
+    except (ValueError, RecursionError, msgspec.ValidationError) as error:
         raise CannotJudgeError(
             f"{path} cannot be used: {error}. Restore it, or delete it and store new results with --accept."
         ) from None

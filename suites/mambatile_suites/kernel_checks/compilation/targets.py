@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from mambatile_suites.core.status import CannotJudgeError
 
-# By architecture, a card of that kind and its multiprocessors: a policy may size its grid by them.
+# By architecture, a card of that kind and its SMs: a policy may size its grid by them.
 TARGETS = {80: ("A100", 108), 90: ("H100", 132), 100: ("B200", 148), 103: ("B300", 148), 120: ("RTX 5090", 170)}
 MAIN_TARGET = 90  # the one that `mambatile run` compiles for: all five would take its whole time on two cores
 

@@ -27,7 +27,7 @@ OPERATOR = Operator(
     expect=NormExpectation,
     implementations=[*USUAL, INDUCTOR],
     drawn=drawn,
-    # With seed 1 the interpreter plays three multiprocessors, for which these are many rows.
+    # With seed 1 the interpreter plays three SMs, for which these are many rows.
     fixed=_cases(
         "norm-r2-w5120-bf16-z-sliced",
         "norm-r9-w2560-bf16-scaled-s1",
@@ -63,7 +63,7 @@ OPERATOR = Operator(
     expect=NormGradExpectation,
     implementations=USUAL,
     drawn=partial(drawn, NormGradCase),
-    # With seed 1 the interpreter plays three multiprocessors, whose few blocks may take several turns.
+    # With seed 1 the interpreter plays three SMs, whose few blocks may take several turns.
     fixed=_cases(
         "normgrad-r5-w5120-bf16-z-sliced-s1",
         "normgrad-r9-w1536-bf16-scaled-s1",

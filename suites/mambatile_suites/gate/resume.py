@@ -7,7 +7,7 @@ from mambatile_suites.core.status import CannotJudgeError, Status
 from mambatile_suites.gate.changes import changes
 from mambatile_suites.gate.drift import drift
 from mambatile_suites.gate.findings import missing
-from mambatile_suites.gate.model import CHECK, COMPILE, Calibration, Header, Run, Step
+from mambatile_suites.gate.model import CHECK, COMPILE, Calibration, Header, Run, Stage
 from mambatile_suites.gate.runfile import read_run
 from mambatile_suites.gate.timing import THRESHOLD, unsteadiness
 from mambatile_suites.gate.wording import counted, listed, one_line
@@ -50,7 +50,7 @@ def finished_cases(run: Run) -> set[str]:
     return {case for _, case in run.header.planned} - again
 
 
-def resumed_step(earlier: Run, calibration: Calibration) -> Step:
+def resumed_step(earlier: Run, calibration: Calibration) -> Stage:
     summary = f"{counted(len(finished_cases(earlier)), 'case')} kept from {earlier.date[:16].replace('T', ' ')} UTC"
     moved = drift(calibration, earlier.header.calibration, THRESHOLD)
-    return Step("resume", Status.PASSED, f"{summary}. {moved}" if moved else summary)
+    return Stage("resume", Status.PASSED, f"{summary}. {moved}" if moved else summary)
