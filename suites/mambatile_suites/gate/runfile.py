@@ -130,5 +130,5 @@ def converted(value: Any, kind: type[T], path: Path, place: str = "the file") ->
     """Return parsed JSON as this type. Unknown keys are ignored, so a new field needs no new format version."""
     try:
         return msgspec.convert(value, kind)
-    except msgspec.ValidationError as error:
+    except (msgspec.ValidationError, UnicodeError) as error:  # JSON can spell half of a surrogate pair
         raise CannotJudgeError(one_line(f"{path}: {place} is malformed. {error}. {MEND}")) from None

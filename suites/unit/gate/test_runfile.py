@@ -49,6 +49,7 @@ def test_rewriting_the_header_keeps_all_else(tmp_path):
         (("benchmarks", 0, "params", "case"), "long", "a second time"),
         (("benchmarks", 0, "extra_info", "timer"), "sundial", "'sundial'.*timer"),
         (("benchmarks", 0, "extra_info", "rounds"), 0, ">= 1.*rounds"),
+        (("benchmarks", 0, "extra_info", "rounds"), "\ud800", "malformed"),
         (("mambatile", "format"), 2, "format 2.*Upgrade"),
         (("mambatile", "gated"), "mambatile", "Expected `array`, got `str`.*gated"),
         (("mambatile", "calibration", "copy_seconds"), [], "length >= 1.*copy_seconds"),
