@@ -14,9 +14,9 @@ Nothing is subtracted, so the same code sums the terms' absolute values, or thei
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
-from torch.nn.functional import pad
+
+from mambatile_reference.chunked import causal_decay, from_the_end, state_after
 
 
 class Terms(NamedTuple):
@@ -55,14 +55,6 @@ def backward(
         yield tokens, found
 
 
-def state_after(log_decay: Tensor, d: Tensor, x: Tensor, B: Tensor, state: Tensor) -> Tensor:
-    """The state after these tokens, as one sum instead of a scan."""
-    from_here = _from_the_end(log_decay, 1)
-    share = pad(from_here[:, 1:], (0, 0, 0, 1)).exp() * d
-    added = torch.einsum("btghp,btgn->bghpn", (share[..., None] * x).unflatten(2, (B.shape[2], -1)), B)
-    return from_here[:, 0, :, None, None].exp() * state + added.flatten(1, 2)
-
-
 def _chunk(terms: Terms, state: Tensor, dstate: Tensor) -> Backward:
     """Here tensors are (batch, group, head in the group, rows, columns). Token t reads what token s wrote."""
     by_group = (terms.B.shape[2], -1)
@@ -71,7 +63,7 @@ def _chunk(terms: Terms, state: Tensor, dstate: Tensor) -> Backward:
     )
     S, H = state.unflatten(1, by_group), dstate.unflatten(1, by_group)
 
-    left = log_decay.expand(*log_decay.shape[:-1], x.shape[-2]).tril(-1).cumsum(-2).exp().tril()  # of s, at t
+    left = causal_decay(log_decay)
     from_start, to_end = log_decay.cumsum(-2).exp(), left[..., -1, :, None]
     whole = from_start[..., -1:, :]
     mixing, dmixing = left * (C @ B.mT), (dy @ x.mT) * d.mT
@@ -82,7 +74,7 @@ def _chunk(terms: Terms, state: Tensor, dstate: Tensor) -> Backward:
     # A token's decay acts on each path that starts before it and ends at it or later.
     dlog_decay = (
         _before(mixing * dmixing, -1).tril().sum(-2)[..., None]
-        + _from_the_end((dy * read).sum(-1, keepdim=True), -2)
+        + from_the_end((dy * read).sum(-1, keepdim=True), -2)
         + _before(d * (x * written).sum(-1, keepdim=True), -2)
         + whole * (H * S).sum((-2, -1), keepdim=True)
     )
@@ -98,10 +90,6 @@ def _chunk(terms: Terms, state: Tensor, dstate: Tensor) -> Backward:
         )
     )
     return Backward(y, dx, dB, dC, dd, dlog_decay, (whole * H + (from_start * dy).mT @ C).flatten(1, 2))
-
-
-def _from_the_end(values: Tensor, axis: int) -> Tensor:
-    return values.flip(axis).cumsum(axis).flip(axis)
 
 
 def _before(values: Tensor, axis: int) -> Tensor:

@@ -136,7 +136,7 @@ class Examiner:
             others, expectation = _reference(case, self.device, with_other_values=True)
             storage.overwrite(inputs, others)
             judgement = expectation.judge(self._call(case, inputs), self.tf32)
-            yield REUSED, _during("On a second call, with new values in the same tensors", judgement)
+            yield REUSED, judgement.during("On a second call, with new values in the same tensors")
             if not operator.writes and not storage.same_bits(result, trial.result):
                 yield REUSED, Judgement("A later call overwrote the result of an earlier one.")
         yield from self._repeated(trial, inputs)
@@ -161,7 +161,7 @@ class Examiner:
         if self.supports.deterministic and storage.same_bits(again, trial.result):
             yield REPEATS, Judgement(None)
             return
-        yield "", _during(when, trial.expectation.judge(again, self.tf32))
+        yield "", trial.expectation.judge(again, self.tf32).during(when)
         if self.supports.deterministic:
             yield REPEATS, Judgement(f"{when}, it gave other bits. If that is by design, declare deterministic=false.")
 
@@ -203,10 +203,6 @@ def _is_small(inputs: Inputs) -> bool:
 def _unchanged(inputs: Inputs, original: Inputs, writes: tuple[str, ...]) -> Judgement:
     names = storage.changed(inputs, original, writes)
     return Judgement(f"It changed its input {' and '.join(names)}." if names else None)
-
-
-def _during(when: str, judgement: Judgement) -> Judgement:
-    return judgement._replace(fault=judgement.fault and f"{when}:\n{judgement.fault}")
 
 
 def _against(triton: Peer, trial: Trial[Any], found: Examination) -> Examination:

@@ -5,7 +5,7 @@ import torch
 
 import mambatile
 from mambatile_reference.scan import scan
-from mambatile_suites.core import registry
+from mambatile_suites.core import bounds, registry
 from mambatile_suites.operators.scan import grad_scales
 from mambatile_suites.operators.scan.grad_case import GradCase
 from mambatile_suites.operators.scan.grad_inputs import HARNESS
@@ -38,30 +38,25 @@ def by_autograd(inputs):
 )
 def test_the_chunked_gradients_equal_autograds_through_the_plain_scan(name):
     inputs = inputs_of(name)
-    parts = registry.load("grad").expect(inputs).parts
+    blocks = {block.name: block.exact for block in registry.load("grad").expect(inputs).reference.blocks()}
     for input_name, gradient in by_autograd(inputs).items():
-        [part] = parts[input_name]
-        exact = part.exact.transpose(1, 2) if input_name == "initial_states" else part.exact
+        exact = blocks[grad_scales.title(input_name)]
+        exact = exact.transpose(1, 2) if input_name == "initial_states" else exact
         torch.testing.assert_close(exact.reshape(gradient.shape), gradient, rtol=1e-9, atol=1e-11)
 
 
-def test_a_large_case_keeps_windows_of_the_wide_gradients_and_all_of_the_rest(monkeypatch):
-    monkeypatch.setattr(grad_scales, "WHOLE", 0)
+@pytest.mark.parametrize("name", ["x", "dt", "B", "C", "z"])
+def test_every_token_of_a_large_cases_gradients_is_compared(monkeypatch, name):
+    monkeypatch.setattr(bounds, "KEPT", 0)
+    monkeypatch.setattr(bounds, "BLOCK", 64)
     monkeypatch.setattr(grad_scales, "LONG_CHUNK", 8)
     inputs = inputs_of("grad-b1-l100-h2-p2-n2-fp32-slow-D-z-init")
-    expectation, right = (
-        registry.load("grad").expect(inputs),
-        {name: each.float() for name, each in by_autograd(inputs).items()},
-    )
-    assert [(part.start, part.exact.shape[1]) for part in expectation.parts["x"]] == [(0, 8), (48, 16), (88, 12)]
+    expectation = registry.load("grad").expect(inputs)
+    right = {each: gradient.float() for each, gradient in by_autograd(inputs).items()}
     assert expectation.judge_gradients(right, False).fault is None
-    for name, token, value, words in [
-        ("B", 50, 99, "token 50"),
-        ("dt", 20, 99, "token 20"),
-        ("z", 20, torch.nan, "not finite at batch 0, token 20"),
-    ]:
-        wrong = right[name].index_fill(1, torch.tensor(token), value)
-        assert words in expectation.judge_gradients(right | {name: wrong}, False).fault
+    for token in (0, 20, 47, 48, 99):
+        wrong = right[name].index_fill(1, torch.tensor(token), 99)
+        assert f"within batch 0, token {token}," in expectation.judge_gradients(right | {name: wrong}, False).fault
 
 
 def test_the_error_is_the_worst_gradients():

@@ -15,7 +15,7 @@ from mambatile_suites.core import registry
 from mambatile_suites.core.device import default_device
 from mambatile_suites.core.implementation import recognise
 from mambatile_suites.operators.scan.case import Case
-from mambatile_suites.operators.scan.expectation import expect
+from mambatile_suites.operators.scan.expectation import Expectation
 from mambatile_suites.operators.scan.grad_case import GradCase
 from mambatile_suites.operators.scan.implementations import TILEGYM_GRADIENT_SUPPORTS
 from mambatile_suites.operators.scan.inputs import make_inputs, shape_of
@@ -144,7 +144,7 @@ def test_tilegyms_backward_pass_alone_needs_powers_of_two(gym, sizes):
 def test_tilegym_agrees_with_the_scan_through_the_adapter(gym):
     inputs = make_inputs(Case.parse("b2-l512-h8-n64-bf16-slow"), torch.device("cuda"))
     with tilegym.untuned():
-        assert expect(inputs).judge(tilegym.forward(**inputs), tf32=True).fault is None
+        assert Expectation(inputs).judge(tilegym.forward(**inputs), tf32=True).fault is None
         inputs = registry.load("grad").make_inputs(
             GradCase.parse("grad-b2-l512-h8-n64-bf16-D-init"), torch.device("cuda")
         )

@@ -15,7 +15,7 @@ from mambatile_suites.bench import measure, plan, store, tuning
 from mambatile_suites.core import registry
 from mambatile_suites.gate.findings import missing
 from mambatile_suites.operators.scan.case import Case
-from mambatile_suites.operators.scan.expectation import expect
+from mambatile_suites.operators.scan.expectation import Expectation
 from mambatile_suites.operators.scan.grids import GRIDS
 from mambatile_suites.operators.scan.inputs import make_inputs, shape_of
 from mambatile_suites.reproduce import ablation, live
@@ -102,7 +102,7 @@ def test_each_variant_switches_one_optimisation_and_still_computes_the_scan():
     assert changes[5] == changes[4] | {"latency", "swap", "head_major"}
 
     inputs = make_inputs(Case.parse("b1-l200-h2-n64-bf16-slow-D-init"), CPU)
-    expectation = expect(inputs)
+    expectation = Expectation(inputs)
     for variant in variants.values():
         with interpret(), SPACES["three-kernel"].configured(variant) as function:
             assert expectation.judge(function(**inputs), True).fault is None

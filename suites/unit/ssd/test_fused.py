@@ -23,7 +23,7 @@ from mambatile.ssd.problem import ScanProblem, Shape
 from mambatile.ssd.space import fixed
 from mambatile_reference import interpret
 from mambatile_suites.operators.scan.case import Case
-from mambatile_suites.operators.scan.expectation import expect
+from mambatile_suites.operators.scan.expectation import Expectation
 from mambatile_suites.operators.scan.inputs import make_inputs
 
 H100 = Gpu("H100", 90, 132)
@@ -58,7 +58,7 @@ def kernels_of(*arguments, **options):
 def test_every_join_gives_the_scan(join, walk, name):
     inputs = inputs_of(name)
     result = interpreted(inputs, Config(Cuts(4, join), GainConfig(32), walk))
-    assert expect(inputs).judge(result, tf32=True).fault is None
+    assert Expectation(inputs).judge(result, tf32=True).fault is None
 
 
 def test_a_relay_gives_the_bits_of_an_uncut_walk():

@@ -5,7 +5,7 @@ import mambatile
 from mambatile.runtime import backends, toolchain
 from mambatile.runtime.timing import Stopwatch
 from mambatile_suites.operators.scan.case import Case
-from mambatile_suites.operators.scan.expectation import expect
+from mambatile_suites.operators.scan.expectation import Expectation
 from mambatile_suites.operators.scan.inputs import make_inputs
 
 pytestmark = pytest.mark.gpu
@@ -19,14 +19,14 @@ def test_a_batch_stride_past_32_bits_works():
     spread = x.new_empty(2**31 + x[0].numel()).as_strided(x.shape, (2**31, *x.stride()[1:])).copy_(x)
     with mambatile.backend("cutile"):
         result = mambatile.mamba_chunk_scan_combined(**inputs | {"x": spread})
-    assert expect(inputs).judge(result, tf32=True).fault is None
+    assert Expectation(inputs).judge(result, tf32=True).fault is None
 
 
 def test_parameters_and_expanded_views_reach_the_kernels():
     inputs = make_inputs(CASE, GPU)
     inputs |= {"A": torch.nn.Parameter(inputs["A"]), "B": inputs["B"][:1].expand_as(inputs["B"])}
     with mambatile.backend("cutile"), torch.no_grad():
-        assert expect(inputs).judge(mambatile.mamba_chunk_scan_combined(**inputs), tf32=True).fault is None
+        assert Expectation(inputs).judge(mambatile.mamba_chunk_scan_combined(**inputs), tf32=True).fault is None
 
 
 def test_auto_warns_once_with_the_diagnosis_and_still_answers(monkeypatch):
@@ -38,7 +38,7 @@ def test_auto_warns_once_with_the_diagnosis_and_still_answers(monkeypatch):
     with pytest.warns(backends.FallbackWarning, match="tileiras is too old") as caught:
         results = [mambatile.mamba_chunk_scan_combined(**inputs) for _ in range(2)]
     assert len(caught) == 1
-    assert expect(inputs).judge(results[1], tf32=True).fault is None
+    assert Expectation(inputs).judge(results[1], tf32=True).fault is None
 
 
 def test_a_call_that_synchronises_is_timed_between_plain_events():

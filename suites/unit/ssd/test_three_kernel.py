@@ -19,7 +19,7 @@ from mambatile.ssd.three_kernel import Config, Layout
 from mambatile.ssd.tuning.spaces import SPACES
 from mambatile_reference import interpret
 from mambatile_suites.operators.scan.case import Case
-from mambatile_suites.operators.scan.expectation import expect
+from mambatile_suites.operators.scan.expectation import Expectation
 from mambatile_suites.operators.scan.inputs import make_inputs, shape_of
 
 CPU, H100 = torch.device("cpu"), Gpu("H100", 90, 132)
@@ -49,7 +49,7 @@ def launches_of(name):
 def test_every_optimisation_can_be_switched_without_changing_the_result(config, dtype):
     inputs = make_inputs(Case.parse(RAGGED.format(dtype)), CPU)
     with fixed(config):
-        assert expect(inputs).judge(interpreted(inputs), tf32=True).fault is None
+        assert Expectation(inputs).judge(interpreted(inputs), tf32=True).fault is None
 
 
 @pytest.mark.parametrize(("head_major", "strides"), [(True, (6144, 768, 256, 1)), (False, (6144, 1, 2048, 8))])
@@ -87,7 +87,7 @@ def test_a_step_of_nan_is_not_clamped_away():
 def test_a_tiny_step_keeps_its_digits_through_the_softplus():
     inputs = make_inputs(Case.parse("b1-l8-h1-p4-n4-fp32-slow-softplus"), CPU)
     inputs["dt"][:] = -17
-    assert expect(inputs).judge(interpreted(inputs), tf32=True).fault is None
+    assert Expectation(inputs).judge(interpreted(inputs), tf32=True).fault is None
 
 
 @pytest.mark.parametrize("arch", [100, 103])

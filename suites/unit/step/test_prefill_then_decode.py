@@ -12,7 +12,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 from serving import PLACES, on
 
 import mambatile
-from mambatile_suites.operators.scan.expectation import expect
+from mambatile_suites.operators.scan.expectation import Expectation
 
 SLOTS, HEADS, GROUPS, HEADDIM, DSTATE = 4, 4, 2, 16, 16
 TOKEN = {"x": (HEADS, HEADDIM), "z": (HEADS, HEADDIM), "dt": (HEADS,), "B": (GROUPS, DSTATE), "C": (GROUPS, DSTATE)}
@@ -124,7 +124,7 @@ class Engine(RuleBasedStateMachine):
     def judge(self, slot):
         sequence = self.live[slot]
         whole, pieced = joined(sequence.fed, 1), (torch.cat(sequence.outputs, 1), self.pool[slot, None])
-        expectation = expect({**whole, **self.layer, "chunk_size": 64, "return_final_states": True})
+        expectation = Expectation({**whole, **self.layer, "chunk_size": 64, "return_final_states": True})
         assert expectation.judge(pieced, self.tf32).fault is None
         at_once = self.scan(whole, return_final_states=True)
         assert expectation.judge(pieced, self.tf32, other=at_once, widen=1.5).fault is None

@@ -6,10 +6,10 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from mambatile_reference.norm import norm
-from mambatile_suites.core.bounds import Expected, Judgement, judge_parts, precision_of, wrong_form
+from mambatile_suites.core.bounds import Compared, Expected, Judgement, judge_blocks, precision_of, unlike
 from mambatile_suites.core.inputs import Inputs
 
-AXES = ("row", "channel", "group", "")
+OUT, AXES = "The output", ("row", "channel", "group", "")
 
 
 def by_group(tensor: Tensor, width: int) -> Tensor:
@@ -27,11 +27,12 @@ class NormExpectation:
             offset = offset * silu(inputs["z"].double()) if inputs.get("norm_before_gate") else offset
             magnitude = (exact - offset).abs() + offset.abs()
         exact, magnitude, one = by_group(exact, self.width), by_group(magnitude, self.width), exact.new_ones(())
-        self.part = Expected("The output", AXES, exact, magnitude, magnitude, one, 0 * one)
+        self.block = Expected(OUT, AXES, exact, magnitude, magnitude, one, 0 * one)
+        self.precision = precision_of(self.x.dtype, False)
 
     def judge(self, result: Any, tf32: bool, other: Any = None, widen: float = 1) -> Judgement:
-        if fault := wrong_form("The output", result, self.x):
+        if fault := unlike(OUT, result, self.x):
             return Judgement(fault)
-        targets = None if other is None else [by_group(other, self.width)]
-        precision = precision_of(self.x.dtype, False)
-        return judge_parts([self.part], [by_group(result, self.width)], targets, [precision], widen)
+        target = None if other is None else by_group(other, self.width)
+        compared = Compared(by_group(result, self.width), self.precision, target)
+        return judge_blocks([self.block], {OUT: compared}, widen)[OUT]

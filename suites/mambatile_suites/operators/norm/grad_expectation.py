@@ -7,10 +7,10 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from mambatile_reference.norm import norm as reference
-from mambatile_suites.core.bounds import Expected, Judgement, judge_parts, precision_of, wrong_form
+from mambatile_suites.core.bounds import Compared, Expected, Judgement, judge_blocks, precision_of, together, unlike
 from mambatile_suites.core.gradients import Harness
 from mambatile_suites.core.inputs import Inputs
-from mambatile_suites.operators.norm.expectation import AXES, by_group
+from mambatile_suites.operators.norm.expectation import AXES, NormExpectation, by_group
 
 
 class Gradients(NamedTuple):
@@ -29,22 +29,26 @@ class NormGradExpectation:
         self.leaves = {name: inputs[name] for name in HARNESS.wanted_of(inputs)}
         self.width = inputs.get("group_size", inputs["x"].shape[-1])
         wide = inputs | {name: inputs[name].double() for name in (*self.leaves, "dy")}
-        self.parts = []
+        self.forward, self.blocks = NormExpectation(HARNESS.arguments_of(inputs)), []
         for name, exact, terms in zip(
             self.leaves, self._given(HARNESS.differentiate(reference, wide)), self._terms(wide), strict=True
         ):
             assert exact is not None
             exact, one = self._shaped(exact), exact.new_ones(())
             magnitude, spread = (each.sum_to_size(exact.shape) for each in (terms, terms.square()))
-            self.parts.append(Expected(f"The gradient of {name}", AXES, exact, magnitude, spread.sqrt(), one, 0 * one))
+            self.blocks.append(Expected(f"The gradient of {name}", AXES, exact, magnitude, spread.sqrt(), one, 0 * one))
 
     def judge(self, result: Any, tf32: bool, other: Any = None, widen: float = 1) -> Judgement:
-        likes, result = self.leaves.values(), self._given(result)
-        if fault := next(filter(None, map(wrong_form, (part.name for part in self.parts), result, likes)), None):
-            return Judgement(fault)
-        targets = None if other is None else [self._shaped(each) for each in self._given(other)]
-        precisions = [precision_of(like.dtype, False) for like in likes]
-        return judge_parts(self.parts, [self._shaped(each) for each in result], targets, precisions, widen)
+        if fault := self.forward.judge(Gradients(*result).results, tf32).fault:
+            return Judgement(fault).during("While its inputs require grad")
+        compared, others = {}, [None] * len(self.leaves) if other is None else map(self._shaped, self._given(other))
+        for block, like, found, target in zip(
+            self.blocks, self.leaves.values(), self._given(result), others, strict=True
+        ):
+            if fault := unlike(block.name, found, like):
+                return Judgement(fault)
+            compared[block.name] = Compared(self._shaped(found), precision_of(like.dtype, False), target)
+        return together(judge_blocks(self.blocks, compared, widen).values())
 
     def _given(self, gradients: Any) -> list[Any]:
         return [getattr(Gradients(*gradients), name) for name in self.leaves]

@@ -2,70 +2,71 @@
 
 import itertools
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad, silu
 
-from mambatile_reference import scan
-from mambatile_reference.gradients import state_after
-from mambatile_suites.core.bounds import SUM_EPS, Expected, Judgement, assess, precision_of
+from mambatile_reference import chunked, scan
+from mambatile_suites.core import bounds
+from mambatile_suites.core.bounds import SUM_EPS, Compared, Expected, Judgement, Precision, precision_of
 from mambatile_suites.core.inputs import Inputs
 
 OUT, STATE, STATES = "The output", "The final state", "The sequences' state"
 Forms = dict[str, tuple[tuple[int, ...], torch.dtype]]  # of the results, in their order
 LEAST_CHUNK = 256  # implementations may take chunk_size as a hint, so G is summed over no fewer tokens
-WHOLE_SCAN = 5000  # tokens; a longer case is scanned in three windows
-WHOLE_SCAN_WORK = 2**31  # likewise one with more tokens times state elements
-WINDOW = 192  # so that each holds a chunk's edge
 # log(1 + exp(dt)) and a sigmoid by way of tanh are right to float32's eps of 1, not of their small results. So in the
 # scans that scale the bounds, such a step and sigmoid count as larger by this, over the dtype's eps.
 ACTIVATION_ERROR = 2.0**-23
-BLOCK = 2**24  # elements that are widened to float64 at once
+CHUNKS = (16, 32, 64, 128)  # of the reference
 
 
-@dataclass(frozen=True)
+class Reference:
+    """The blocks of a call's results or of its gradients, which `compute` makes from the log-decays."""
+
+    def __init__(self, inputs: Inputs, compute: Callable[[Tensor], Iterator[Expected]]) -> None:
+        self._inputs, self._compute = inputs, compute
+        self._is_kept = max(inputs[name].numel() for name in "xB") <= bounds.KEPT
+
+    def blocks(self) -> Iterator[Expected]:
+        return iter(self._kept) if self._is_kept else self._compute(exact_log_decays(self._inputs))
+
+    def judge(self, results: Mapping[str, Compared], widen: float) -> dict[str, Judgement]:
+        """The drift term of the bounds takes a second scan, which results within the rest of them are spared."""
+        found = bounds.judge_blocks(self.blocks(), results, widen)
+        if not any(each.fault for each in found.values()):
+            return found
+        return bounds.judge_blocks(self._kept_with_drift if self._is_kept else self._with_drift(), results, widen)
+
+    def _with_drift(self) -> Iterator[Expected]:
+        return map(Expected.with_drift, self.blocks(), self._compute(drifted_log_decays(self._inputs)))
+
+    @cached_property
+    def _kept(self) -> list[Expected]:
+        return list(self._compute(exact_log_decays(self._inputs)))
+
+    @cached_property
+    def _kept_with_drift(self) -> list[Expected]:
+        return list(self._with_drift())
+
+
 class Expectation:
-    inputs: Inputs
-    forms: Forms
-    parts: list[Expected]
+    """It reads the inputs whenever it judges, so they must not change."""
+
+    def __init__(self, inputs: Inputs) -> None:
+        self.inputs, self.forms = inputs, forms_of(inputs)
+        self.reference = Reference(inputs, partial(_blocks, inputs))
 
     def judge(self, result: Any, tf32: bool, other: Any = None, widen: float = 1) -> Judgement:
         """Hold a call's result to the scan's, or to `other`, a result that has passed."""
         if fault := wrong_form(result, self.forms, self.inputs["x"].device):
             return Judgement(fault)
-        outcome = self._judge(self.parts, result, tf32, other, widen)
-        return self._judge(self._parts_with_drift, result, tf32, other, widen) if outcome.fault else outcome
-
-    @cached_property
-    def _parts_with_drift(self) -> list[Expected]:
-        """The parts with their whole bounds. That takes a second scan, which a result within the rest is spared."""
-        drifted = _expect(self.inputs, drifted_log_decays(self.inputs)).parts
-        return list(map(Expected.with_drift, self.parts, drifted))
-
-    def _judge(self, parts: list[Expected], result: Any, tf32: bool, other: Any, widen: float) -> Judgement:
-        tensors, precision = self.by_name(result), precision_of(self.inputs["x"].dtype, tf32)
-        assessments, errors = [], []
-        for part in parts:
-            actual = _covered(tensors[part.name], part)
-            target = part.exact if other is None else _covered(self.by_name(other)[part.name], part)
-            assessments.append(assess(actual, target, part, precision, widen))
-            if part.name == OUT:
-                errors.append(((actual - part.exact).square().sum().item(), part.exact.square().sum().item()))
-        faults = [assessment.fault for assessment in assessments if assessment.fault]
-        if not faults and len(errors) > 1 and not (finite := tensors[OUT].isfinite().flatten(2).all(2)).all():
-            faults.append("{} is not finite at batch {}, token {}.".format(OUT, *(~finite).nonzero()[0].tolist()))
-        lost, size = map(math.fsum, zip(*errors, strict=True))
-        return Judgement(
-            "\n".join(faults) or None,
-            max(assessment.element_share for assessment in assessments),
-            max(assessment.tensor_share for assessment in assessments),
-            math.sqrt(lost / size if size else lost),
-        )
+        precision, others = precision_of_call(self.inputs, tf32), {} if other is None else self._by_head(other)
+        compared = {name: Compared(each, precision, others.get(name)) for name, each in self._by_head(result).items()}
+        return bounds.together(self.reference.judge(compared, widen).values())
 
     def spliced(self, result: Any, name: str, where: Any, values: Tensor) -> Any:
         """A copy of a result, with other values in part of one tensor."""
@@ -75,6 +76,19 @@ class Expectation:
 
     def by_name(self, result: Any) -> dict[str, Any]:
         return dict(zip(self.forms, result if len(self.forms) > 1 else [result], strict=True))
+
+    def _by_head(self, result: Any) -> dict[str, Tensor]:
+        return {name: each if name == OUT else each.transpose(1, 2) for name, each in self.by_name(result).items()}
+
+
+def precision_of_call(inputs: Inputs, tf32: bool) -> Precision:
+    """Return that of the coarsest operand: a kernel may multiply in any operand's dtype."""
+    return bounds.coarsest(precision_of(inputs[name].dtype, tf32) for name in "xBCz" if inputs.get(name) is not None)
+
+
+def padding_of(inputs: Inputs) -> Tensor | None:
+    """Return (batch, length, 1, 1), true where seq_idx is negative. Results there are unspecified."""
+    return None if inputs.get("seq_idx") is None else (inputs["seq_idx"] < 0)[..., None, None]
 
 
 def forms_of(inputs: Inputs) -> Forms:
@@ -96,17 +110,11 @@ def wrong_form(result: Any, forms: Forms, device: torch.device) -> str | None:
         wanted = ", ".join(name.removeprefix("The ") for name in forms)
         return f"It returned {given}, not the {'triple' if len(forms) > 2 else 'pair'} ({wanted})."
     for (name, (shape, dtype)), tensor in zip(forms.items(), result if len(forms) > 1 else [result], strict=True):
-        if not isinstance(tensor, Tensor):
-            return f"{name} is {type(tensor).__name__}, not a tensor."
         # mamba_ssm rounds the sequences' states to x's dtype. Keeping them in float32 loses nothing.
-        right = (shape, torch.float32 if name == STATES and tensor.dtype == torch.float32 else dtype, device)
-        if (form := (tuple(tensor.shape), tensor.dtype, tensor.device)) != right:
-            return "{} is {} of {} on {}, not {} of {} on {}.".format(name, *form, *right)
+        is_wide = name == STATES and isinstance(tensor, Tensor) and tensor.dtype == torch.float32
+        if fault := bounds.wrong_form(name, tensor, shape, torch.float32 if is_wide else dtype, device):
+            return fault
     return None
-
-
-def expect(inputs: Inputs) -> Expectation:
-    return _expect(inputs, exact_log_decays(inputs))
 
 
 def exact_log_decays(inputs: Inputs) -> Tensor:
@@ -128,55 +136,55 @@ def _steps(inputs: Inputs) -> Tensor:
     return scan.steps(inputs["dt"], inputs.get("dt_bias"), inputs.get("dt_softplus", False), limit)
 
 
-def _expect(inputs: Inputs, log_decay: Tensor) -> Expectation:
-    x, B = inputs["x"], inputs["B"]
+def _blocks(inputs: Inputs, log_decay: Tensor) -> Iterator[Expected]:
+    """Yield the output, block after block, and then the states."""
+    x, B, padding = inputs["x"], inputs["B"], padding_of(inputs)
     batch, length, heads, headdim = x.shape
-    shape = (batch, heads, headdim, B.shape[3])
-    d, chunk = _steps(inputs), max(LEAST_CHUNK, inputs["chunk_size"])
-    decay_sum = decay_sums(d, inputs["A"], chunk)
+    groups, dstate = B.shape[2:]
+    d, span = _steps(inputs), max(LEAST_CHUNK, inputs["chunk_size"])
+    decay_sum = decay_sums(d, inputs["A"], span)
+    slack = ACTIVATION_ERROR / precision_of_call(inputs, tf32=True).eps
+    # Pairs of tokens cost more in a long chunk, and states in a short one.
+    chunk = min(CHUNKS, key=lambda size: 4 * size + headdim * dstate / size)
+    width = heads * max(headdim, chunk, headdim * dstate // chunk, dstate * groups // heads)
+    stride = chunk * max(1, bounds.BLOCK // (batch * width * chunk))
 
-    slack = ACTIVATION_ERROR / precision_of(x.dtype, tf32=True).eps
+    def blocks_of(begin: int, end: int) -> Iterator[slice]:
+        return (slice(start, min(start + stride, end)) for start in range(begin, end, stride))
 
     def terms(tokens: slice) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         rates, steps = log_decay[:, tokens], three(d[:, tokens], slack * inputs.get("dt_softplus", False))
         return torch.cat([rates, rates, 2 * rates]), steps, three(x[:, tokens]), three(B[:, tokens])
 
-    def skip(state: Tensor, begin: int, end: int) -> Tensor:
-        stride = max(1, BLOCK // max(x[:, 0].numel(), B[:, 0].numel()))
-        for start in range(begin, end, stride):
-            state = state_after(*terms(slice(start, min(start + stride, end))), state)
-        return state
-
     initial = inputs.get("initial_states")
-    first = three(x.new_zeros(shape) if initial is None else initial)
-    state, position, parts = first, 0, []
-    for tokens in _windows(length, math.prod(shape)):
-        state = skip(state, position, tokens.start)
-        y, state = scan.recurrence(*terms(tokens), three(inputs["C"][:, tokens]), state)
-        position = tokens.stop
-
+    state = first = three(x.new_zeros(batch, heads, headdim, dstate) if initial is None else initial)
+    for tokens in blocks_of(0, length):
+        y, state = chunked.recurrence(*terms(tokens), three(inputs["C"][:, tokens]), state, chunk)
         # Each of up to a chunk's tokens brings its x, times an intermediate that may have underflowed.
-        seen = (torch.arange(tokens.start, tokens.stop, device=x.device) + 1).clamp(max=chunk)
-        reach = 1 + seen[:, None, None] * x[:, tokens].double().abs().mean().clamp(min=1)
+        seen = (torch.arange(tokens.start, tokens.stop, device=x.device) + 1).clamp(max=span)
+        reach = 1 + seen[:, None, None] * x[:, tokens].abs().mean(dtype=torch.float64).clamp(min=1)
         underflows = reach * (1 + inputs["C"][:, tokens].double().abs().sum(3).amax(2))[..., None, None]
         if inputs.get("D") is not None:
             y = y + three(inputs["D"].double().reshape(heads, -1) * x[:, tokens])
         if inputs.get("z") is not None:
             z = inputs["z"][:, tokens].double()
             y, underflows = y * three(silu(z), slack * z.abs()), underflows * silu(z).abs()
-        axes = ("batch", "token", "head", "channel")
-        parts.append(Expected(OUT, axes, *apart(y), 1 + underflows, decay_sum, tokens.start))
+        out = Expected(OUT, ("batch", "token", "head", "channel"), *apart(y), 1 + underflows, decay_sum, tokens.start)
+        yield out.apart_from(None if padding is None else padding[:, tokens])
 
-    forms = forms_of(inputs)
+    def sequence_state(begin: int, end: int) -> Tensor:
+        state = first * (begin == 0 < end)
+        for tokens in blocks_of(begin, end):
+            state = chunked.state_after(*terms(tokens), state)
+        return state
+
+    forms, axes = forms_of(inputs), ("channel", "head", "dstate")
     if STATE in forms:
-        axes = ("batch", "channel", "head", "dstate")
-        parts.append(Expected(STATE, axes, *apart(state.transpose(1, 2)), reach[-1], decay_sum))
+        final = Expected(STATE, ("batch", *axes), *apart(state.transpose(1, 2)), reach[-1], decay_sum)
+        yield final.apart_from(None if padding is None else padding[:, -1:])
     if STATES in forms:
-        spans = itertools.pairwise(inputs["cu_seqlens"].tolist())
-        each = torch.stack([skip(first * (begin == 0 < end), begin, end) for begin, end in spans], dim=1)
-        axes = ("sequence", "channel", "head", "dstate")
-        parts.append(Expected(STATES, axes, *apart(each.flatten(0, 1).transpose(1, 2)), reach[-1], decay_sum))
-    return Expectation(inputs, forms, parts)
+        each = torch.stack([*itertools.starmap(sequence_state, itertools.pairwise(inputs["cu_seqlens"].tolist()))], 1)
+        yield Expected(STATES, ("sequence", *axes), *apart(each.flatten(0, 1).transpose(1, 2)), reach[-1], decay_sum)
 
 
 def decay_sums(d: Tensor, A: Tensor, chunk: int) -> Tensor:
@@ -200,15 +208,3 @@ def three(values: Tensor, slack: Tensor | float = 0.0) -> Tensor:
 def apart(stacked: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     exact, magnitude, squares = stacked.chunk(3)
     return exact, magnitude, squares.sqrt()
-
-
-def _windows(length: int, state_size: int) -> Iterator[slice]:
-    if length <= 3 * WINDOW or (length <= WHOLE_SCAN and length * state_size <= WHOLE_SCAN_WORK):
-        yield slice(0, length)
-    else:
-        yield from (slice(start, start + WINDOW) for start in (0, (length - WINDOW) // 2, length - WINDOW))
-
-
-def _covered(tensor: Tensor, part: Expected) -> Tensor:
-    tensor = tensor.detach()
-    return tensor[:, part.start : part.start + part.exact.shape[1]] if part.name == OUT else tensor.transpose(1, 2)

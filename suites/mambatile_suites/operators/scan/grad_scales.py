@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import NamedTuple
 
@@ -11,11 +11,19 @@ from torch import Tensor
 from torch.nn.functional import pad, silu
 
 from mambatile_reference import gradients, scan
-from mambatile_suites.core.bounds import SUM_EPS, Expected, precision_of
+from mambatile_suites.core import bounds
+from mambatile_suites.core.bounds import SUM_EPS, Expected
 from mambatile_suites.core.inputs import Inputs
-from mambatile_suites.operators.scan.expectation import ACTIVATION_ERROR, LEAST_CHUNK, apart, decay_sums, three
+from mambatile_suites.operators.scan.expectation import (
+    ACTIVATION_ERROR,
+    LEAST_CHUNK,
+    apart,
+    decay_sums,
+    padding_of,
+    precision_of_call,
+    three,
+)
 
-WHOLE = 2**24  # elements of x or B; past this, the gradients of their size are kept in three windows
 SHORT_CHUNK, LONG_CHUNK = 64, 256  # a short one does the least work, and a long one needs the fewest launches
 STRIDE = 32  # tokens that are pooled, to sum over a token's neighbourhood
 DEVIATIONS = 2.0  # a sum's magnitude, in units of its spread
@@ -53,9 +61,9 @@ class Scales:
     def __init__(self, inputs: Inputs, log_decay: Tensor) -> None:
         self.inputs, x = inputs, inputs["x"]
         self.length = x.shape[1]
-        self.slack = ACTIVATION_ERROR / precision_of(x.dtype, tf32=True).eps
+        self.slack = ACTIVATION_ERROR / precision_of_call(inputs, tf32=True).eps
         self.steps, self.A = _steps(inputs, self.slack), inputs["A"].double()
-        self.log_decay = log_decay
+        self.log_decay, self.padding = log_decay, padding_of(inputs)
         self.near = Neighbourhood(self.length, max(LEAST_CHUNK, inputs["chunk_size"]))
         self.decay_sum = decay_sums(self.steps.d, self.A, self.near.chunk)
         self.dout = inputs["dout"] if inputs.get("dout") is not None else x.new_zeros(()).expand_as(x)
@@ -66,41 +74,38 @@ class Scales:
             2 * self.steps.d.amax().clamp(min=1) * math.prod(_size(each) for each in factors if each is not None)
         )
 
-    def parts(self) -> dict[str, list[Expected]]:
-        """By input."""
+    def blocks(self) -> Iterator[Expected]:
+        """Yield the gradients that have x's or B's size in blocks, the last tokens first, and then the others."""
         inputs, x, B = self.inputs, self.inputs["x"], self.inputs["B"]
-        is_whole = max(x.numel(), B.numel()) <= WHOLE
-        size = SHORT_CHUNK if is_whole else LONG_CHUNK
+        width = max(x[:, 0].numel(), B[:, 0].numel())
+        size = SHORT_CHUNK if width * self.length <= bounds.KEPT else LONG_CHUNK
         chunks = [slice(start, start + size) for start in range(0, self.length, size)]
-        middle = len(chunks) // 2
-        windows = [chunks] if is_whole or len(chunks) < 6 else [chunks[:1], chunks[middle : middle + 2], chunks[-2:]]
-        kept = {tokens.start: window[0].start for window in windows for tokens in window}
+        stride = size * max(1, bounds.BLOCK // (width * size))
 
         zero = x.new_zeros(len(x), *x.shape[2:], B.shape[3])
         ends = (
             three(zero if inputs.get(name) is None else inputs[name]) for name in ("initial_states", "dfinal_states")
         )
-        wide: defaultdict[tuple[str, int], list[Tensor]] = defaultdict(list)
+        wide: defaultdict[str, list[Tensor]] = defaultdict(list)
         narrow: defaultdict[str, list[Tensor]] = defaultdict(list)
         skipped = x.new_zeros(2, *x.shape[2:], dtype=torch.float64)
         for tokens, found in gradients.backward(self._terms, chunks, *ends):
             dy = self._dy(tokens)
-            for name, values in self._by_element(tokens, found, dy).items() if tokens.start in kept else ():
-                wide[name, kept[tokens.start]].append(values)
+            for name, values in self._by_element(tokens, found, dy).items():
+                wide[name].append(values)
             for name, values in self._by_token(tokens, found, dy).items():
                 narrow[name].append(values)
             if self.D is not None:
                 skipped += (dy * three(x[:, tokens])).unflatten(0, (3, -1))[::2].sum((1, 2))
+            if tokens.start % stride == 0:
+                for name in list(wide):
+                    yield self._block(name, torch.cat(wide.pop(name)[::-1], 1), tokens.start)
 
-        parts = defaultdict(list)
-        for (name, start), pieces in sorted(wide.items()):
-            parts[name].append(self._part(name, torch.cat(pieces[::-1], 1), start))
-        parts["initial_states"].append(self._part("initial_states", found.dstate.transpose(1, 2), 0))
-        sums = self._of_steps({name: torch.cat(pieces[::-1], 1) for name, pieces in narrow.items()})
+        yield self._block("initial_states", found.dstate.transpose(1, 2), 0)
+        yield from self._of_steps({name: torch.cat(narrow.pop(name)[::-1], 1) for name in list(narrow)})
         if self.D is not None:
             exact, squares = skipped.sum(2, keepdim=True) if inputs["D"].ndim == 1 else skipped
-            sums["D"] = self._sum("D", exact, torch.maximum(squares, exact.square()).sqrt(), self._floor(x[..., 0, :]))
-        return parts | {name: [part] for name, part in sums.items()}
+            yield self._sum("D", exact, torch.maximum(squares, exact.square()).sqrt(), self._floor(x[..., 0, :]))
 
     def _dy(self, tokens: slice) -> Tensor:
         """The cotangent before the gate."""
@@ -148,7 +153,7 @@ class Scales:
             "variance": variance,
         }
 
-    def _of_steps(self, tokens: dict[str, Tensor]) -> dict[str, Expected]:
+    def _of_steps(self, tokens: dict[str, Tensor]) -> list[Expected]:
         """The gradients of dt, A and dt_bias."""
         near, (d, slope, steepest, doubt), rate = self.near, self.steps, self.A.abs()
         rows, columns, variance = tokens["rows"], tokens["columns"], tokens["variance"]
@@ -158,7 +163,7 @@ class Scales:
         summed = near.around(torch.maximum(near.strides(variance).sum(2), aligned), torch.sum).sqrt()
 
         # A running sum in float32 may also span the whole row.
-        digits = 2 * SUM_EPS / precision_of(self.inputs["x"].dtype, tf32=False).eps
+        digits = 2 * SUM_EPS / precision_of_call(self.inputs, tf32=False).eps
         carried = carried + digits * (variance.sum(1, keepdim=True).sqrt() + carried.amax(1, keepdim=True))
 
         def spread_of_sum(weights: Tensor) -> Tensor:
@@ -178,7 +183,7 @@ class Scales:
         leeway = doubt * dstep.abs()
         exact, spread = (slope * dstep)[..., None], spread[..., None]
         dt = Expected(
-            _title("dt"),
+            title("dt"),
             (*TOKENS[:3], ""),
             exact,
             DEVIATIONS * spread,
@@ -193,15 +198,13 @@ class Scales:
             (steepest.square() * tokens["dd variance"]).sum((0, 1)), _energy(steepest * tokens["dd"])
         )
         bias_spread = torch.hypot(direct.sqrt(), rate * spread_of_sum(steepest))
-        return {
-            "dt": dt,
-            "A": self._sum(
-                "A", (d * tokens["dlog"]).sum((0, 1)), spread_of_sum(steps), dlog_floor * (1 + d.sum((0, 1)))
-            ),
-            "dt_bias": self._sum("dt_bias", exact.sum((0, 1)), bias_spread, dt_floor.sum((0, 1)), leeway.sum((0, 1))),
-        }
+        return [
+            dt.apart_from(self.padding),
+            self._sum("A", (d * tokens["dlog"]).sum((0, 1)), spread_of_sum(steps), dlog_floor * (1 + d.sum((0, 1)))),
+            self._sum("dt_bias", exact.sum((0, 1)), bias_spread, dt_floor.sum((0, 1)), leeway.sum((0, 1))),
+        ]
 
-    def _part(self, name: str, stacked: Tensor, start: int) -> Expected:
+    def _block(self, name: str, stacked: Tensor, start: int) -> Expected:
         (heads, headdim), (groups, dstate) = self.inputs["x"].shape[2:], self.inputs["B"].shape[2:]
         axes, decay_sum, terms = TOKENS, self.decay_sum, dstate
         if name in ("B", "C"):
@@ -209,9 +212,12 @@ class Scales:
             decay_sum = decay_sum.unflatten(2, (groups, -1)).amax(3)
         elif name == "initial_states":
             axes, terms = ("batch", "channel", "head", "dstate"), 1
-        return Expected(
-            _title(name), axes, *apart(stacked), self.gain * math.sqrt(self.length * terms), decay_sum, start
+        block = Expected(
+            title(name), axes, *apart(stacked), self.gain * math.sqrt(self.length * terms), decay_sum, start
         )
+        if self.padding is None or name == "initial_states":
+            return block
+        return block.apart_from(self.padding[:, start : start + stacked.shape[1]])
 
     def _sum(self, name: str, exact: Tensor, spread: Tensor, floor: Tensor, leeway: Tensor | None = None) -> Expected:
         """A gradient that is summed over batch and tokens."""
@@ -222,13 +228,13 @@ class Scales:
         axes = HEADS if self.inputs.get(name) is not None and self.inputs[name].ndim > 1 else (*HEADS[:3], "")
         exact, spread, floor, leeway = map(shaped, (exact, spread, floor, 0 * exact if leeway is None else leeway))
         decay_sum = self.decay_sum.amax(0, keepdim=True)
-        return Expected(_title(name), axes, exact, DEVIATIONS * spread, spread, floor, decay_sum, leeway=leeway)
+        return Expected(title(name), axes, exact, DEVIATIONS * spread, spread, floor, decay_sum, leeway=leeway)
 
     def _floor(self, terms: Tensor) -> Tensor:
         return self.gain * math.sqrt(terms.numel())
 
 
-def _title(name: str) -> str:
+def title(name: str) -> str:
     return f"The gradient of {name}"
 
 

@@ -14,7 +14,7 @@ from mambatile_suites.operators.scan import (
     strategies,
 )
 from mambatile_suites.operators.scan.case import Case
-from mambatile_suites.operators.scan.expectation import expect
+from mambatile_suites.operators.scan.expectation import Expectation
 from mambatile_suites.operators.scan.grad_case import GradCase
 from mambatile_suites.operators.scan.grad_expectation import GradientExpectation
 from mambatile_suites.operators.scan.implementations import FUNCTION, implementations
@@ -25,7 +25,7 @@ OPERATOR = Operator(
     function=FUNCTION,
     case=Case,
     make_inputs=inputs.make_inputs,
-    expect=expect,
+    expect=Expectation,
     fixed=fixed.FIXED,
     drawn=strategies.cases,
     large=fixed.LARGE,

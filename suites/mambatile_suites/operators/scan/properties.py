@@ -133,4 +133,4 @@ def _call(trial: Trial[Case], inputs: Inputs) -> Any:
 
 def judged(trial: Trial[Any], result: Any, what: str) -> Judgement:
     outcome: Judgement = trial.expectation.judge(result, trial.tf32)
-    return outcome._replace(fault=outcome.fault and f"{what}:\n{outcome.fault}")
+    return outcome.during(what)

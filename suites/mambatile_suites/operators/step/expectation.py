@@ -7,11 +7,21 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from mambatile_reference import step as reference
-from mambatile_suites.core.bounds import SUM_EPS, Expected, Judgement, Precision, judge_parts, precision_of, wrong_form
+from mambatile_suites.core.bounds import (
+    SUM_EPS,
+    Compared,
+    Expected,
+    Judgement,
+    Precision,
+    judge_blocks,
+    precision_of,
+    together,
+    unlike,
+)
 from mambatile_suites.core.inputs import Inputs
 
 
-def _parts(inputs: Inputs, rows: Tensor, slots: Tensor) -> list[Expected]:
+def _blocks(inputs: Inputs, rows: Tensor, slots: Tensor) -> list[Expected]:
     """The output and the state of the rows that are not padding. Their floors are absolute."""
     y, state = reference.step(**inputs)
     x, A, per_group = inputs["x"][rows].double(), inputs["A"].double(), len(inputs["A"]) // inputs["B"].shape[1]
@@ -43,19 +53,24 @@ class StepExpectation:
         self.x, self.before = inputs["x"], inputs["state"].clone()
         slots = inputs.get("state_batch_indices", torch.arange(len(self.x), device=self.x.device)).long()
         self.rows, self.slots = slots >= 0, slots[slots >= 0]
-        self.parts = _parts(inputs, self.rows, self.slots)
+        self.blocks = _blocks(inputs, self.rows, self.slots)
 
     def judge(self, result: Any, tf32: bool, other: Any = None, widen: float = 1) -> Judgement:
         y, state = result
-        if fault := wrong_form("The output", y, self.x):
+        if fault := unlike("The output", y, self.x):
             return Judgement(fault)
         if (padding := y[~self.rows] != 0).any():
             return Judgement(f"The output of padding rows is not zero, in {int(padding.sum())} elements.")
         changed = (state != self.before).flatten(1).any(1).index_fill(0, self.slots, False)
         if changed.any():
             return Judgement(f"It changed slot {int(changed.nonzero()[0])} of the state, which no row names.")
-        precisions = [Precision(precision_of(each.dtype, False).eps, tiny=1.0) for each in result]
-        return judge_parts(self.parts, self._live(result), other and self._live(other), precisions, widen)
+        compared = {
+            block.name: Compared(found, Precision(precision_of(found.dtype, False).eps, tiny=1.0), target)
+            for block, found, target in zip(
+                self.blocks, self._live(result), self._live(other) if other else [None] * 2, strict=True
+            )
+        }
+        return together(judge_blocks(self.blocks, compared, widen).values())
 
     def _live(self, result: tuple[Tensor, Tensor]) -> list[Tensor]:
         return [result[0][self.rows, None], result[1][self.slots].transpose(1, 2)]
