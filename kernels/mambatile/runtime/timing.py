@@ -40,17 +40,24 @@ class Stopwatch:
                 self._pool = torch.cuda.graph_pool_handle()  # a failed capture may leave its pool recording
         return Timed(call, "events")
 
-    def samples(self, timed: Timed, count: int, warm: bool = True) -> list[float]:
-        """Seconds. With `warm`, one run that is not counted comes first."""
+    def samples(
+        self, timed: Timed, count: int, warm: bool = True, before: Callable[[], object] = lambda: None
+    ) -> list[float]:
+        """Return seconds. With `warm`, one run that is not counted comes first. `before` precedes each sample, untimed."""
         if warm:
             timed.run()
         if not self._on_gpu:
-            return [host_seconds(timed.run) for _ in range(count)]
+            return [(before(), host_seconds(timed.run))[1] for _ in range(count)]
+        # A graph ends with all of its work. An eager call may have put some on another stream, early or late.
+        fence: Callable[[], None] = (lambda: None) if timed.timer == "graph" else torch.cuda.synchronize
         pairs = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(count)]
         for start, end in pairs:
+            before()
             self._flush.zero_()
+            fence()
             start.record()
             timed.run()
+            fence()
             end.record()
         torch.cuda.synchronize()
         return [start.elapsed_time(end) / 1000 for start, end in pairs]

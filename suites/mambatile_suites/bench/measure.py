@@ -1,4 +1,4 @@
-"""The timing process's side: each implementation's output is checked, and then they take turns being timed."""
+"""The timing process's side: the implementations take turns being timed, and their results are judged before and after."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -18,11 +18,13 @@ from mambatile_suites.bench import nvml, profiling
 from mambatile_suites.bench.configurations import OWN_AUTOTUNER
 from mambatile_suites.bench.job import Entry
 from mambatile_suites.bench.rounds import Contender, race
+from mambatile_suites.bench.values import Values
+from mambatile_suites.core import storage
+from mambatile_suites.core.bounds import Judgement
+from mambatile_suites.core.errors import described, is_refusal
 from mambatile_suites.core.implementation import Function
-from mambatile_suites.core.inputs import Inputs
 from mambatile_suites.core.operator import Judge
 from mambatile_suites.core.registry import operator_of, resolve_for_timing
-from mambatile_suites.core.storage import distinct
 from mambatile_suites.gate.model import Calibration, Details, Measurement, Skip
 
 CALIBRATION_SAMPLES = 64
@@ -38,18 +40,29 @@ def measure_case(entries: list[Entry], device: torch.device, culprit_file: Path)
     torch.cuda.empty_cache()  # of the case before
     with _skipping(entries, results, device), torch.no_grad():
         operator = operator_of(entries[0].case)
-        inputs = operator.make_inputs(entries[0].case, device)
-        expectation, stopwatch = operator.expect(inputs), Stopwatch(device)
-        contenders = []
+        values, stopwatch = Values(operator, entries[0].case, device), Stopwatch(device)
+        expectation, prepared = operator.expect(values.untouched()), []
         for entry in entries:
             culprit_file.write_text(entry.name, encoding="utf-8")
+            values.restore()
             with _skipping([entry], results, device):
-                contenders.append(_prepare(entry, inputs, expectation, stopwatch, device, culprit_file))
-        measured = race(contenders, partial(nvml.read, device))
+                prepared.append(_prepare(entry, values, expectation, stopwatch, device, culprit_file))
+        del expectation
+        culprit_file.write_text("", encoding="utf-8")
+        values.redraw()
+        measured = race([each.contender for each in prepared], partial(nvml.read, device))
         unlisted = int(nvml.stays_busy(device))
-        for each in measured:
-            others = max(each.details.other_processes, unlisted)
-            results[each.impl] = replace(each, details=replace(each.details, other_processes=others))
+
+        values.vary()
+        expectation = operator.expect(values.untouched())
+        # The last captured first: a graph's results may lie where an earlier graph has its intermediates.
+        for each, measurement in reversed([*zip(prepared, measured, strict=True)]):
+            details = measurement.details
+            with _skipping([each.entry], results, device):
+                values.restore()
+                fault = details.fault or each.judge_a_sample(expectation).fault
+                details = replace(details, fault=fault, other_processes=max(details.other_processes, unlisted))
+                results[measurement.impl] = replace(measurement, details=details)
     return [results[entry.name] for entry in entries]
 
 
@@ -65,7 +78,7 @@ def running(entry: Entry, device: torch.device) -> AbstractContextManager[Functi
 def call_once(entry: Entry, device: torch.device) -> None:
     operator = operator_of(entry.case)
     with running(entry, device) as function, torch.no_grad():
-        operator.work(function, operator.make_inputs(entry.case, device))
+        operator.call(function, operator.make_inputs(entry.case, device))
     torch.cuda.empty_cache()
 
 
@@ -96,7 +109,7 @@ def profile(measured: list[tuple[Entry, Measurement]], device: torch.device) -> 
     for entry, measurement in measured:
         details = measurement.details
         with running(replace(entry, configuration=details.configuration), device) as function, torch.no_grad():
-            call = partial(operator_of(case).work, function, inputs)
+            call = partial(operator_of(case).call, function, inputs)
             with suppress(Exception):
                 details = replace(details, kernel_seconds=profiling.kernel_seconds(call))
             if details.timer == "graph":
@@ -106,24 +119,36 @@ def profile(measured: list[tuple[Entry, Measurement]], device: torch.device) -> 
     return results
 
 
+class _Prepared(NamedTuple):
+    entry: Entry
+    contender: Contender
+    judge_a_sample: Callable[[Judge], Judgement]  # runs what was timed once more, and judges what that leaves
+
+
 def _prepare(
-    entry: Entry, inputs: Inputs, expectation: Judge, stopwatch: Stopwatch, device: torch.device, culprit_file: Path
-) -> Contender:
+    entry: Entry, values: Values, expectation: Judge, stopwatch: Stopwatch, device: torch.device, culprit_file: Path
+) -> _Prepared:
     implementation = resolve_for_timing(entry.impl, device, entry.operator)
-    operator = operator_of(entry.case)
+    operator, inputs, latest = operator_of(entry.case), values.given, list[Any]()
     with running(entry, device) as function:
-        call = partial(operator.work, function, operator.fresh(inputs))
+        call = partial(operator.call, function, inputs)
+
+        def keeping_its_result() -> None:
+            latest.clear()
+            latest.append(storage.unpacked(call()))
+
         call()  # compiles, so that no later call does
+        values.restore()
         with PoisonedMemory():
-            result = operator.call(function, operator.fresh(inputs))
-            outcome = expectation.judge(result, implementation.tf32)
+            result = call()
+        outcome = expectation.judge(result, implementation.tf32)
         floor_bytes = _distinct_bytes([*inputs.values(), result])
         del result
         if entry.source == OWN_AUTOTUNER and implementation.space and implementation.autotuner:
             [kernels] = implementation.space.families(operator.shape_of(entry.case), gpu_of(device))
             entry = replace(entry, configuration=implementation.autotuner.last_configuration(kernels))
         (eager, loop), peak = _eager_seconds(call, device), _peak_bytes(call, device)
-        timed = stopwatch.prepare(call)
+        timed = stopwatch.prepare(keeping_its_result)
     details = Details(
         timer=timed.timer,
         how=implementation.how,
@@ -140,19 +165,24 @@ def _prepare(
         loop_seconds=loop,
     )
 
-    def sample(count: int, warm: bool) -> list[float]:
+    def sample(count: int, warm: bool, before: Callable[[], None] = values.vary) -> list[float]:
         culprit_file.write_text(entry.name, encoding="utf-8")
         with nullcontext() if timed.timer == "graph" else running(entry, device):
-            return stopwatch.samples(timed, count, warm)
+            return stopwatch.samples(timed, count, warm, before)
 
-    return Contender(Measurement(*entry.pair, [], details), sample)
+    def judge_a_sample(expectation: Judge) -> Judgement:
+        sample(1, False, lambda: None)
+        how = "Replayed from the CUDA graph that was timed" if timed.timer == "graph" else "Called as it was timed"
+        return expectation.judge(latest[0], implementation.tf32).during(f"{how}, on new values")
+
+    return _Prepared(entry, Contender(Measurement(*entry.pair, [], details), sample), judge_a_sample)
 
 
 def _distinct_bytes(value: Any) -> int:
     """Of the tensors among nested lists and tuples. An expanded axis counts once."""
     if isinstance(value, tuple | list):
         return sum(map(_distinct_bytes, value))
-    return distinct(value).nbytes if isinstance(value, torch.Tensor) else 0
+    return storage.distinct(value).nbytes if isinstance(value, torch.Tensor) else 0
 
 
 def _eager_seconds(call: Callable[[], Any], device: torch.device) -> tuple[list[float], float]:
@@ -186,8 +216,8 @@ def _skipping(entries: list[Entry], results: dict[str, Measurement | Skip], devi
 
 
 def skip_for(entry: Entry, error: Exception) -> Skip:
-    if isinstance(error, NotImplementedError):
+    if is_refusal(error):
         return Skip(*entry.pair, "unsupported", str(error) or "NotImplementedError")
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
         return Skip(*entry.pair, "out-of-memory", ". ".join(str(error).split(". ")[:2]))
-    return Skip(*entry.pair, "error", f"{type(error).__name__}: {error}")
+    return Skip(*entry.pair, "error", described(error))

@@ -12,6 +12,7 @@ from mambatile_suites.bench.job import BenchRequest, Entry, Job
 from mambatile_suites.bench.measure import skip_for
 from mambatile_suites.bench.sources import current_commit, source_digest
 from mambatile_suites.core.case import NamedCase
+from mambatile_suites.core.errors import is_refusal
 from mambatile_suites.core.grids import default_grid, load, select
 from mambatile_suites.core.implementation import OURS, UnavailableError
 from mambatile_suites.core.registry import operator_of, resolve_for_timing
@@ -62,6 +63,6 @@ def _entry(impl: str, case: NamedCase, device: torch.device, sources: Sources | 
             raise UnavailableError(f"{impl} cannot be timed: {error}") from None
         return Skip(impl, case.name, "unavailable", str(error))
     except Exception as error:
-        if gated and not isinstance(error, NotImplementedError):
+        if gated and not is_refusal(error):
             raise
         return skip_for(Entry(impl, case), error)  # a peer that is broken on this stack is reported, and no more

@@ -239,8 +239,7 @@ def _kept_reference(case: NamedCase, device: torch.device, with_other_values: bo
     operator = operator_of(case)
     inputs = operator.make_inputs(case, device)
     if with_other_values:
-        # The same parity, because the seed's parity chooses between kinds of values.
-        storage.overwrite(inputs, operator.make_inputs(case.but(seed=case.seed + 2), device))
+        storage.overwrite(inputs, operator.make_inputs(case.with_other_values(), device))
     return inputs, operator.expect(inputs)
 
 

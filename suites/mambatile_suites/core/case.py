@@ -61,6 +61,10 @@ class NamedCase:
         """A copy with these changes, and whatever else must change with them. It may still have a flaw."""
         return replace(self, **changes)
 
+    def with_other_values(self) -> Self:
+        """Return this with the next seed of the same parity, which chooses between kinds of values."""
+        return self.but(seed=self.seed + 2)
+
     def narrowed(self, declared: Any) -> Self:
         """Return this case within those parts of a declaration that only its operator knows."""
         return self

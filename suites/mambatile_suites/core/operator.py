@@ -75,8 +75,10 @@ class Operator(Generic[C]):
     # Besides those of every operator: inputs stay unchanged, and repeated calls give the same bits.
     properties: Mapping[str, Property[C]] = field(default_factory=dict)
     writes: tuple[str, ...] = ()  # the arguments that it updates in place
-    call: Callable[[Function, Inputs], Any] = _by_keyword  # returns all that is judged, what was written included
-    work: Callable[[Function, Inputs], Any] = _by_keyword  # the part of that which is timed and compiled
+    activations: tuple[str, ...] = (
+        "x",
+    )  # the inputs, cotangents too, that may have any sign and change between samples
+    call: Callable[[Function, Inputs], Any] = _by_keyword  # is timed; returns what is judged, written arguments too
     has_every_property: Callable[[C], bool] = lambda case: True  # whether each of them applies to a case
     triton_blocks: Callable[[C], int] = lambda case: 1  # roughly how many Triton's interpreter would run
     for_tritons_interpreter: Callable[[Inputs], Inputs] = lambda inputs: inputs  # cheaper ones with the same result
@@ -85,8 +87,7 @@ class Operator(Generic[C]):
 
     def with_gradients(self, harness: Harness[Any], **changes: Any) -> "Operator[C]":
         """Return this with a gradient mode, which has these fields of its own and inherits the rest."""
-        run = harness.differentiate
-        return replace(self, gradients=replace(self, call=run, work=run, is_gradients=True, **changes))
+        return replace(self, gradients=replace(self, call=harness.differentiate, is_gradients=True, **changes))
 
     @property
     def modes(self) -> "list[Operator[Any]]":
@@ -100,10 +101,6 @@ class Operator(Generic[C]):
         """Return a case as its implementations' tuning spaces know it."""
         assert self.tuning
         return self.tuning.shape_of(case)
-
-    def fresh(self, inputs: Inputs) -> Inputs:
-        """With copies of what a call would change."""
-        return inputs | {name: inputs[name].clone() for name in self.writes}
 
     def reached_by(self, case: C) -> set[str]:
         """Return the features, the options and the words, such as its dtype, that a case has."""

@@ -57,6 +57,11 @@ def cloned(result: Any) -> Any:
     return result.detach().clone() if isinstance(result, Tensor) else result
 
 
+def unpacked(result: Any) -> Any:
+    """Return a result in plain tuples, which cannot put any work off until they are read."""
+    return tuple(map(unpacked, result)) if isinstance(result, tuple | list) else result
+
+
 def distinct(tensor: Tensor) -> Tensor:
     """The view through which a tensor can be written: along an axis of stride 0 the elements are one."""
     return tensor[tuple(slice(1) if stride == 0 else slice(None) for stride in tensor.stride())]

@@ -60,7 +60,7 @@ def test_cutile_accepts_the_launch(case):
 
     operator, launches = registry.operator_of(case), []
     with standing_in(StandIn("meta", Gpu("H100", 90, 132), launches.append)):
-        operator.work(getattr(mambatile, operator.function), operator.make_inputs(case, torch.device("meta")))
+        operator.call(getattr(mambatile, operator.function), operator.make_inputs(case, torch.device("meta")))
     assert export(launches[-1], 90, "tileir_bytecode")
 
 

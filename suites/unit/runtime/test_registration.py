@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 import mambatile
 from mambatile_reference.norm import norm
-from mambatile_suites.core import registry
+from mambatile_suites.core import registry, storage
 
 # The size that changes from call to call is left open.
 SCAN = "b2-l{}-h2-p16-n16-c64-fp32-slow-D-z-bias-softplus-init"
@@ -31,7 +31,7 @@ def operator_of(name):
 
 def results(name, function, inputs):
     operator = operator_of(name)
-    return operator.call(function, operator.fresh(inputs))
+    return operator.call(function, storage.duplicate(inputs))
 
 
 def public(name):

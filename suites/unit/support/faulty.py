@@ -103,3 +103,50 @@ def switchable(**inputs):
     planted = os.environ.get("PLANTED")
     time.sleep(0.06 if planted == "slow" and inputs["x"].shape[1] == 32 else 0)
     return (one_percent_low if planted == "wrong" else sound)(**inputs)
+
+
+REMEMBERED, HITS = {}, []
+
+
+def remembers_by_value(**inputs):
+    """Right on every call, and fast on any values that it has seen."""
+    tensors = (each.cpu().float().numpy().tobytes() for each in inputs.values() if torch.is_tensor(each))
+    key = hash(tuple(tensors))
+    HITS.append(key in REMEMBERED)
+    if key not in REMEMBERED:
+        REMEMBERED[key] = sound(**inputs)
+    return tuple(each.clone() for each in REMEMBERED[key])
+
+
+def remembers_by_address(**inputs):
+    key = inputs["x"].data_ptr(), inputs["A"].data_ptr()
+    if key not in REMEMBERED:
+        REMEMBERED[key] = sound(**inputs)
+    return REMEMBERED[key]
+
+
+def remembers_its_decays(**inputs):
+    return sound(**inputs | {"A": REMEMBERED.setdefault("A", inputs["A"].clone())})
+
+
+def zeroes_its_input(**inputs):
+    inputs["x"].zero_()
+    return sound(**inputs)
+
+
+def idles_in_a_graph(**inputs):
+    if not torch.cuda.is_current_stream_capturing():
+        REMEMBERED["last"] = sound(**inputs)
+    return REMEMBERED["last"]
+
+
+def lacks_16_bits(**inputs):
+    """PyTorch raises NotImplementedError here, since its Cholesky factorisation has no 16-bit kernel."""
+    torch.linalg.cholesky(torch.ones(1, 1, dtype=inputs["x"].dtype))
+    return sound(**inputs)
+
+
+def refuses_16_bits_and_gates(**inputs):
+    if inputs["x"].itemsize == 2 or "z" in inputs:
+        raise NotImplementedError("float32 with no gate")
+    return sound(**inputs)

@@ -35,7 +35,7 @@ def built_in_launches(arch: int) -> "dict[Row, Launch]":
             inputs = operator.make_inputs(parsed, torch.device("meta"))
             recorder = StandIn("meta", Gpu(card, arch, multiprocessors), launches.append)
             with standing_in(recorder), mambatile.backend(backend):
-                operator.work(getattr(mambatile, operator.function), inputs)
+                operator.call(getattr(mambatile, operator.function), inputs)
         names = [kernel_function(launch.kernel).__name__ for launch in launches]
         for index, (name, launch) in enumerate(zip(names, launches, strict=True)):
             earlier = names[:index].count(name)

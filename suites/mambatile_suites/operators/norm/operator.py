@@ -25,6 +25,7 @@ OPERATOR = Operator(
     case=NormCase,
     make_inputs=make_inputs,
     expect=NormExpectation,
+    activations=("x", "z", "dy"),
     implementations=[*USUAL, INDUCTOR],
     drawn=drawn,
     # With seed 1 the interpreter plays three SMs, for which these are many rows.

@@ -35,6 +35,7 @@ OPERATOR = Operator(
     tuning=Tuning(inputs.shape_of, lambda case, shape: case.but(batch=shape.batch, length=shape.length)),
     features=fixed.FEATURES,
     properties=properties.PROPERTIES,
+    activations=("x", "B", "C", "z", "dout"),
     has_every_property=lambda case: "packed" in case.options,
     triton_blocks=lambda case: case.batch * case.heads * math.ceil(case.length / INTERPRETED_CHUNK),
     for_tritons_interpreter=lambda given: given | {"chunk_size": max(INTERPRETED_CHUNK, given["chunk_size"])},

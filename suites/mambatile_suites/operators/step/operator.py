@@ -27,6 +27,7 @@ OPERATOR = Operator(
     make_inputs=make_inputs,
     expect=StepExpectation,
     writes=("state",),
+    activations=("x", "B", "C"),
     call=_with_state,
     implementations=without_matmuls("selective_state_update", mamba_serving.selective_state_update),
     triton_blocks=lambda case: case.batch * case.heads,
