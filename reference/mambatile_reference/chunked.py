@@ -18,8 +18,8 @@ def recurrence(
 
     def chunks(values: Tensor) -> Tensor:
         """Return (chunk, batch, group, head in the group, token, channel). Tokens of zeros leave the state alone."""
-        whole = pad(values, (0, 0, 0, 0, 0, -length % chunk)) if length % chunk else values
-        return whole.unflatten(2, by_group).unflatten(1, (-1, chunk)).permute(1, 0, 3, 4, 2, 5).contiguous()
+        whole: Tensor = pad(values, (0, 0, 0, 0, 0, -length % chunk)) if length % chunk else values
+        return torch.unflatten(whole.unflatten(2, by_group), 1, (-1, chunk)).permute(1, 0, 3, 4, 2, 5).contiguous()
 
     log_decay, stepped, B, C = map(chunks, (log_decay[..., None], d[..., None] * x, B, C))
     left = causal_decay(log_decay)

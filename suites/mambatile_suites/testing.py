@@ -7,14 +7,16 @@ import torch
 from hypothesis import strategies as st
 
 from mambatile_reference.scan import scan
-from mambatile_suites.check.examine import Depth, Examiner
+from mambatile_suites.check.examine import Depth, Examiner, Outcome
 from mambatile_suites.check.plan import draw
 from mambatile_suites.core import registry
 from mambatile_suites.core.case import NamedCase
 from mambatile_suites.core.device import default_device
 from mambatile_suites.core.gradients import WANTED
+from mambatile_suites.core.implementation import as_it_is
 from mambatile_suites.core.inputs import Inputs
 from mambatile_suites.core.kept import REGRESSIONS, read_kept
+from mambatile_suites.core.status import CannotJudgeError
 from mambatile_suites.core.supports import Supports, declared_by, supports
 from mambatile_suites.operators.scan.case import DIFFERENTIABLE, Case
 from mambatile_suites.operators.scan.grad_case import GradCase
@@ -49,7 +51,8 @@ def fixed_cases(
     """The names of the cases that every run has, for `pytest.mark.parametrize`. The large ones need a large GPU."""
     described = registry.load(operator)
     kept = [case for case in read_kept(REGRESSIONS) if type(case) is described.case]
-    fitted = map(_declaration(within, operator).fit, [*described.fixed, *kept, *(described.large if large else ())])
+    planned = [*described.fixed, *kept, *described.covering(), *(described.large if large else ())]
+    fitted = map(_declaration(within, operator).fit, planned)
     return list(dict.fromkeys(case.name for case in fitted if case))
 
 
@@ -75,7 +78,10 @@ def assert_equivalent(function: Function, case: NamedCase | str, device: torch.d
     __tracebackhide__ = True
     case = _parsed(case)
     declared = _declaration(function, registry.operator_of(case).name)
-    found = Examiner(function, declared, declared.tf32, _device(device)).examine(case, Depth.FULL)
+    with as_it_is(function):
+        found = Examiner(function, declared, declared.tf32, _device(device)).examine(case, Depth.FULL)
+    if found.outcome is Outcome.NOT_JUDGED:
+        raise CannotJudgeError(f"{case.name}: {found.message}")
     if found.fault:
         raise AssertionError(f"{case.name}\n{found.fault}")
     if found.unsupported:

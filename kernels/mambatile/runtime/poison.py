@@ -17,7 +17,7 @@ PLACES = [
     *((Tensor, name) for name in ("new_empty", "new_empty_strided")),
 ]
 UNINITIALISED = {getattr(*place): place for place in PLACES}
-BACKWARD = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
+BACKWARD = {torch.autograd.grad, torch.autograd.backward, Tensor.backward}
 
 _lock = threading.Lock()
 _users = 0

@@ -20,6 +20,7 @@ from mambatile.runtime.launch import stand_in_for
 Function = Callable[..., Any]
 NAMESPACE = "mambatile"
 EVERY_DEVICE = "CompositeExplicitAutograd"
+OPERATORS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
 
 _library = torch.library.Library(NAMESPACE, "DEF")
 _choices: WeakKeyDictionary[torch.UntypedStorage, Context] = WeakKeyDictionary()  # by receipt
@@ -44,7 +45,7 @@ def transform_obstacle() -> str | None:
 
 def is_operator(function: object) -> bool:
     """Whether it is one of `torch.ops`."""
-    return isinstance(function, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+    return isinstance(function, OPERATORS)
 
 
 def needs_gradients(*arguments: Any) -> bool:

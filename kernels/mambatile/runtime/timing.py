@@ -43,7 +43,7 @@ class Stopwatch:
     def samples(
         self, timed: Timed, count: int, warm: bool = True, before: Callable[[], object] = lambda: None
     ) -> list[float]:
-        """Return seconds. With `warm`, one run that is not counted comes first. `before` precedes each sample, untimed."""
+        """Return seconds. With `warm`, a run that is not counted comes first. `before` precedes each sample."""
         if warm:
             timed.run()
         if not self._on_gpu:

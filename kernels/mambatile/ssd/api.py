@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from mambatile.runtime.arguments import FLOATS
 from mambatile.ssd.backends import dispatch
 
 
@@ -36,7 +37,8 @@ def mamba_chunk_scan_combined(
         x: (batch, length, heads, headdim), in bfloat16, float16 or float32.
         dt: (batch, length, heads).
         A: (heads,).
-        B, C: (batch, length, groups, dstate), in x's dtype. Head h reads group h // (heads / groups).
+        B, C: (batch, length, groups, dstate). Head h reads group h // (heads / groups).
+            If either has another dtype than x, the scan runs in float32.
         chunk_size: a hint. It does not change the result, and the kernels choose their own.
         D: (heads,) or (heads, headdim).
         z: as x.
@@ -53,8 +55,19 @@ def mamba_chunk_scan_combined(
     """
     if return_varlen_states and cu_seqlens is None:
         raise ValueError("cu_seqlens is None, but return_varlen_states needs it.")
-    ends = cu_seqlens if return_varlen_states else None
+    ends, narrow = cu_seqlens if return_varlen_states else None, None
+    if _are_mixed(x, B, C):
+        narrow, x, B, C = x.dtype, x.float(), B.float(), C.float()
     arguments = (x, dt, A, B, C, chunk_size, D, z, dt_bias, initial_states, seq_idx, ends, bool(dt_softplus), dt_limit)
     out, final_states, varlen_states = dispatch(x, arguments)
+    if narrow:
+        out, varlen_states = out.to(narrow), None if ends is None else varlen_states.to(narrow)
     states = [final_states] * bool(return_final_states) + [varlen_states] * bool(return_varlen_states)
     return (out, *states) if states else out
+
+
+def _are_mixed(x: object, B: object, C: object) -> bool:
+    """Return whether the operands differ in dtype. What is wrong in another way is left for `ScanProblem` to name."""
+    if not (isinstance(x, Tensor) and isinstance(B, Tensor) and isinstance(C, Tensor)) or x.dtype == B.dtype == C.dtype:
+        return False
+    return x.dtype in FLOATS and B.dtype in FLOATS and C.dtype in FLOATS

@@ -1,28 +1,25 @@
-"""mamba_ssm's Triton kernels, and every use of its and Triton's private parts."""
+"""mamba_ssm's Triton kernels, and every use of its private parts."""
 
 import importlib
 import inspect
 import math
-import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache
 from importlib import metadata
 from pathlib import Path
-from types import ModuleType, SimpleNamespace
+from types import ModuleType
 from typing import Any, ClassVar
 from unittest import mock
-
-import numpy as np
-import torch
 
 from mambatile.runtime.launch import Gpu
 from mambatile.runtime.tuning.space import Configuration, Family, Parameters
 from mambatile.ssd.problem import Shape
 from mambatile.ssd.tuning.gradient_task import GradientTask
 from mambatile.ssd.tuning.task import ScanTask
+from mambatile_reference.peers import triton_interpreter
 from mambatile_reference.peers.loading import bare_packages
 
 # Each pass's autotuned kernels, and the modules that hold them.
@@ -49,23 +46,9 @@ BACKWARD = {
 KERNELS = FORWARD | BACKWARD
 
 
-def is_interpreted() -> bool:
-    """Triton fixes this for the whole process when the kernels are imported."""
-    return not torch.cuda.is_available()
-
-
-def forward(x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-    """`mamba_chunk_scan_combined` itself on a GPU; without one, the same under Triton's interpreter."""
-    function = _module("ssd_combined").mamba_chunk_scan_combined
-    if not is_interpreted():
-        return function(x, *args, **kwargs)
-
-    def widened(value: Any) -> Any:  # the interpreter computes garbage in bfloat16
-        return value.float() if isinstance(value, torch.Tensor) and value.dtype == torch.bfloat16 else value
-
-    with interpreter_mended():
-        result = function(widened(x), *map(widened, args), **{name: widened(value) for name, value in kwargs.items()})
-    return (result[0].to(x.dtype), *result[1:]) if isinstance(result, tuple) else result.to(x.dtype)
+def forward(*args: Any, **kwargs: Any) -> Any:
+    """`mamba_chunk_scan_combined` itself. Without a GPU, call it inside `untuned` or `configured`."""
+    return _module("ssd_combined").mamba_chunk_scan_combined(*args, **kwargs)
 
 
 @dataclass(frozen=True)
@@ -111,8 +94,7 @@ def configured(configuration: Configuration) -> Iterator[Callable[..., Any]]:
             zeroing = tuner.configs[0].pre_hook  # of what the kernel adds to; the same in each candidate
             only = triton.Config(tiles, tiles.pop("num_warps"), tiles.pop("num_stages"), pre_hook=zeroing)
             stack.enter_context(mock.patch.object(tuner, "configs", [only]))
-        if is_interpreted():
-            stack.enter_context(interpreter_mended())
+        stack.enter_context(triton_interpreter.mended())
         yield forward
 
 
@@ -126,11 +108,15 @@ def ranked_configurations() -> list[Configuration]:
 def untuned() -> Iterator[Callable[..., Any]]:
     """For checking numbers, where a search for each shape would take minutes: its smallest tiles, which fit if any do.
 
-    Triton's interpreter pays by the block, so it gets the largest.
+    Under Triton's interpreter its own autotuner chooses, without timing anything.
     """
     varlen = _module("ssd_chunk_state")._chunk_state_varlen_kernel
-    configuration = ranked_configurations()[-1 if is_interpreted() else 0]
-    with configured(configuration), mock.patch.object(varlen, "configs", varlen.configs[-1:]):
+    with ExitStack() as stack:
+        if triton_interpreter.is_needed():
+            stack.enter_context(triton_interpreter.mended())
+        else:
+            stack.enter_context(configured(ranked_configurations()[0]))
+            stack.enter_context(mock.patch.object(varlen, "configs", varlen.configs[-1:]))
         yield forward
 
 
@@ -155,42 +141,17 @@ def _autotuners() -> dict[str, Any]:
     return {name: getattr(_module(module), name) for name, module in KERNELS.items()}
 
 
-@contextmanager
-def interpreter_mended() -> Iterator[None]:
-    from triton.runtime import interpreter
-
-    install_methods = interpreter._patch_lang_tensor
-
-    def with_index(tensor: type, scope: Any) -> None:  # Triton 3.6 calls int() on an array, which NumPy 2.4 refuses
-        install_methods(tensor, scope)
-        tensor.__index__ = lambda self: int(self.handle.data.item())  # type: ignore[attr-defined]
-
-    with (
-        mock.patch.object(interpreter, "_patch_lang_tensor", with_index),
-        mock.patch("torch.cuda.device", nullcontext),
-        mock.patch("torch.cuda.get_device_properties", return_value=SimpleNamespace(multi_processor_count=1)),
-        np.errstate(all="ignore"),
-    ):
-        yield
-
-
 @cache
 def _module(name: str) -> ModuleType:
     import_kernels()
     return sys.modules[f"mamba_ssm.ops.triton.{name}"]
 
 
-def choose_interpreter() -> None:
-    """Without a GPU, this must come before the first import of Triton in the process."""
-    if is_interpreted() and os.environ.get("TRITON_INTERPRET") != "1":
-        if "triton.language" in sys.modules:
-            raise RuntimeError("Triton is already imported for a GPU, and there is none. Set TRITON_INTERPRET=1.")
-        os.environ["TRITON_INTERPRET"] = "1"
-
-
 @cache
 def import_kernels() -> None:
-    choose_interpreter()
+    triton_interpreter.choose()
+    if triton_interpreter.is_needed() and not triton_interpreter.is_chosen():
+        raise RuntimeError("Triton is already imported for a GPU, and there is none. Set TRITON_INTERPRET=1.")
     # The package's own __init__ imports a CUDA extension that the Triton kernels do not need.
     # Its deterministic mode would cut each autotuner down to one slow candidate.
     with bare_packages("mamba_ssm"), mock.patch("mamba_ssm.utils.determinism._deterministic_override", False):

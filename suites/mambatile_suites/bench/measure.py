@@ -1,4 +1,4 @@
-"""The timing process's side: the implementations take turns being timed, and their results are judged before and after."""
+"""The timing process's side: implementations take turns being timed, and are judged before and after."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -14,6 +14,7 @@ from mambatile.runtime.launch import gpu_of
 from mambatile.runtime.poison import PoisonedMemory
 from mambatile.runtime.timing import Stopwatch, host_seconds
 from mambatile.runtime.tuning.trial import is_healthy
+from mambatile_reference.peers import triton_interpreter
 from mambatile_suites.bench import nvml, profiling
 from mambatile_suites.bench.configurations import OWN_AUTOTUNER
 from mambatile_suites.bench.job import Entry
@@ -21,8 +22,8 @@ from mambatile_suites.bench.rounds import Contender, race
 from mambatile_suites.bench.values import Values
 from mambatile_suites.core import storage
 from mambatile_suites.core.bounds import Judgement
-from mambatile_suites.core.errors import described, is_refusal
-from mambatile_suites.core.implementation import Function
+from mambatile_suites.core.errors import described, is_misfit, is_refusal
+from mambatile_suites.core.implementation import Function, UnavailableError
 from mambatile_suites.core.operator import Judge
 from mambatile_suites.core.registry import operator_of, resolve_for_timing
 from mambatile_suites.gate.model import Calibration, Details, Measurement, Skip
@@ -137,7 +138,11 @@ def _prepare(
             latest.clear()
             latest.append(storage.unpacked(call()))
 
-        call()  # compiles, so that no later call does
+        try:
+            with triton_interpreter.without_launches():
+                call()  # compiles, so that no later call does
+        except triton_interpreter.LaunchError:
+            raise UnavailableError("its Triton kernels can only be timed on a GPU.") from None
         values.restore()
         with PoisonedMemory():
             result = call()
@@ -216,6 +221,10 @@ def _skipping(entries: list[Entry], results: dict[str, Measurement | Skip], devi
 
 
 def skip_for(entry: Entry, error: Exception) -> Skip:
+    if isinstance(error, UnavailableError):
+        return Skip(*entry.pair, "unavailable", str(error))
+    if is_misfit(error):
+        return Skip(*entry.pair, "unavailable", f"its signature does not fit: {error}")
     if is_refusal(error):
         return Skip(*entry.pair, "unsupported", str(error) or "NotImplementedError")
     if isinstance(error, torch.OutOfMemoryError | MemoryError):

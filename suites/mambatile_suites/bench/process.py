@@ -1,10 +1,7 @@
 """Running a job case by case. Whatever becomes of either process, the run file holds what was measured."""
 
-import contextlib
-import signal
 import sys
 import tempfile
-import threading
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -19,7 +16,7 @@ from mambatile_suites.bench import measure, store
 from mambatile_suites.bench.job import Entry, Job
 from mambatile_suites.bench.timer import Timer
 from mambatile_suites.core.progress import Progress
-from mambatile_suites.core.status import CannotJudgeError
+from mambatile_suites.core.status import CannotJudgeError, terminable
 from mambatile_suites.gate.findings import Pair, fault
 from mambatile_suites.gate.merge import replace_measurements
 from mambatile_suites.gate.model import Calibration, Measurement, Run, Skip
@@ -51,7 +48,7 @@ def time_job(job: Job, device: torch.device, timer: Timer, earlier: Run | None =
     with tempfile.TemporaryDirectory() as folder:
         bench = _Bench(job, device, timer, Path(folder, "culprit_file"), calibration, earlier)
         try:
-            with _terminable():
+            with terminable():
                 bench.measure(unfinished(job, earlier))
                 bench.profile()
             finished = True
@@ -174,16 +171,3 @@ def _casualty(entry: Entry, error: WorkerError, blamed: bool) -> Skip:
 
 def _account(error: WorkerError) -> str:
     return "\n".join([error.reason, *error.log.strip().splitlines()[-LOG_LINES:]])
-
-
-@contextlib.contextmanager
-def _terminable() -> Iterator[None]:
-    """SIGTERM, which is how CI cancels a job, counts as Ctrl-C."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, before)

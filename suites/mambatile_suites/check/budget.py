@@ -65,7 +65,8 @@ class _Candidates:
 
     def by_value(self) -> Iterator[Visit]:
         """Yield a few drawn cases, then the fixed ones that reach most features for their cost, then the rest."""
-        drawn, fixed = ([visit for visit in self.needs if visit.optional == wanted] for wanted in (True, False))
+        drawn = [visit for visit in self.needs if visit.optional and not visit.covering]
+        fixed = [visit for visit in self.needs if visit not in drawn]
         yield from drawn[: FIRST_DRAWS * (self.subject.impl == OURS)]
         operator = registry.load(self.subject.operator)
         reaches = {visit: operator.reached_by(visit.case) for visit in fixed}

@@ -11,7 +11,10 @@ GLUE = "\0"  # stands for a space at which no line may break
 def print_check(step: Stage, results: list[Checked], verbose: bool) -> None:
     """Print a line for each implementation, and end with the simplest failure of each."""
     for each in results:
-        print(f"{each.impl} ({each.how}): {each.verdict}")
+        print(
+            f"{each.impl} ({each.how}): {each.verdict}"
+            + f"; not checked: {', '.join(each.unchecked)}" * bool(each.unchecked)
+        )
         _print_counts(each)
         if verbose and each.passed:
             print(f"  closest to the bounds: {each.worst_element:.0%} per element, {each.worst_tensor:.0%} per tensor")

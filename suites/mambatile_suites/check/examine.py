@@ -1,32 +1,36 @@
 """One function on one case, in this process: equality with the reference, and then each property."""
 
 import enum
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from mambatile.runtime.poison import PoisonedMemory
+from mambatile_reference.peers import triton_interpreter
+from mambatile_suites.check.launching import ON_A_GPU, plainly
 from mambatile_suites.core import storage
 from mambatile_suites.core.bounds import Judgement
 from mambatile_suites.core.case import NamedCase
+from mambatile_suites.core.errors import described, is_misfit, is_refusal
 from mambatile_suites.core.gradients import NoGradientsError
 from mambatile_suites.core.implementation import Function
 from mambatile_suites.core.inputs import Inputs
 from mambatile_suites.core.operator import CallError, Judge, Trial
 from mambatile_suites.core.registry import operator_of
+from mambatile_suites.core.status import CannotJudgeError
 from mambatile_suites.core.supports import Supports
 
 UNCHANGED, REUSED, REPEATS = "inputs stay unchanged", "new values in the same tensors", "same bits again"
+RESCALED = "other scalars on the same shapes"
 LARGE_BYTES = 2**27  # of inputs; past this a case is only repeated, as every other property needs copies or a scan
 KEPT_BYTES = 2**24  # of inputs; past this a GPU does not keep a case's reference for the next implementation
 # Two sound results each use part of the bounds, in directions of their own.
 DIRECT_WIDENING = 1.5
+MISFIT_ADVICE = "Name its operator with --operator, or declare the arguments that it lacks with --supports without=NAME"
 Peer = Callable[[NamedCase], Any]  # its result on a case
 
 
@@ -81,7 +85,7 @@ class Examiner:
     supports: Supports
     tf32: bool
     device: torch.device
-    complete: bool = False  # whether to refuse a case is a fault
+    complete: bool = False  # it is ours: to refuse a case is a fault, and the operator's conventions hold
 
     def examine(self, case: NamedCase, depth: Depth, triton: Peer | None = None) -> Examination:
         if not self.supports.allows(case):
@@ -109,6 +113,8 @@ class Examiner:
             return Examination(Outcome.UNSUPPORTED, str(error) or "NotImplementedError", raised="graph" in case.options)
         except CallError as error:
             return Examination(Outcome.RAISED, str(error), raised=True)
+        except CannotJudgeError as error:
+            return Examination(Outcome.NOT_JUDGED, str(error))
         element, tensor = map(
             max, zip(*((each.element_share, each.tensor_share) for each in judgements.values()), strict=True)
         )
@@ -119,7 +125,7 @@ class Examiner:
         """A function that has gradients on a plainer case has lost them on this one."""
         for plainer in map(self.supports.fit, (case.but(only=()), case.but(only=(), options=frozenset()))):
             if plainer and plainer != case:
-                with suppress(NotImplementedError, CallError, torch.OutOfMemoryError):
+                with suppress(NotImplementedError, CallError, CannotJudgeError, torch.OutOfMemoryError):
                     self._call(plainer, operator_of(case).make_inputs(plainer, self.device))
                     return Examination(Outcome.WRONG, f"{why}\nOn {plainer.name} it has gradients.")
         return Examination(Outcome.NO_GRADIENTS, why)
@@ -130,6 +136,8 @@ class Examiner:
         case, operator = trial.case, operator_of(trial.case)
         yield "", trial.expectation.judge(result, self.tf32)
         yield UNCHANGED, _unchanged(inputs, trial.inputs, operator.writes)
+        for convention in operator.conventions if self.complete else ():
+            yield "", Judgement(convention(trial.inputs, result))
         if depth == Depth.ONE_CALL:
             return
         if is_small := _is_small(inputs):
@@ -140,7 +148,8 @@ class Examiner:
             if not operator.writes and not storage.same_bits(result, trial.result):
                 yield REUSED, Judgement("A later call overwrote the result of an earlier one.")
         yield from self._repeated(trial, inputs)
-        for name, holds in operator.properties.items() if is_small else ():
+        rescaled = {RESCALED: partial(self._with_other_scalars, inputs)} if depth == Depth.FULL else {}
+        for name, holds in (rescaled | {**operator.properties}).items() if is_small else ():
             try:
                 held = holds(trial)
             except NotImplementedError:
@@ -149,6 +158,18 @@ class Examiner:
                 raise CallError(f"While checking that {name!r} holds:\n{error}") from None
             if held:
                 yield name, held
+
+    def _with_other_scalars(self, inputs: Inputs, trial: Trial[Any]) -> Judgement | None:
+        """Call it on the same tensors, with one of its other arguments changed. The case's seed says which."""
+        twins = [each for each in trial.case.with_other_scalars() if each != trial.case and trial.supports(each)]
+        if not twins:
+            return None
+        twin = twins[trial.case.seed % len(twins)]
+        others, expectation = _reference(twin, self.device, with_other_values=False)
+        storage.overwrite(inputs, others)
+        same = {name: inputs[name] for name in storage.tensors_of(others) if name in inputs}
+        judgement = expectation.judge(self._call(twin, storage.duplicate(others) | same), self.tf32)
+        return judgement.during(f"On a second call, with the same tensors and the arguments of {twin.name}")
 
     def _repeated(self, trial: Trial[Any], inputs: Inputs) -> Iterator[tuple[str, Judgement]]:
         option, launch = next(
@@ -189,10 +210,18 @@ class Examiner:
             result = call()
             if self.device.type == "cuda":
                 torch.cuda.synchronize()  # a kernel's error belongs to this call
-        except (NotImplementedError, torch.OutOfMemoryError):
+        except torch.OutOfMemoryError:
             raise
         except Exception as error:
-            raise CallError(f"It raised {_described(error)}") from error
+            if is_refusal(error):
+                raise
+            if is_misfit(error):
+                raise CannotJudgeError(f"Its signature does not fit: {error}. {MISFIT_ADVICE}") from None
+            if triton_interpreter.cannot_run(error):
+                raise CannotJudgeError(
+                    f"Triton's interpreter cannot run it, and a GPU may: {described(error)}"
+                ) from None
+            raise CallError(f"It raised {described(error)}") from error
         return result
 
 
@@ -209,21 +238,12 @@ def _against(triton: Peer, trial: Trial[Any], found: Examination) -> Examination
     try:
         other = triton(trial.case)
     except Exception as error:
-        return found._replace(triton_error=_described(error), raised=True)
+        return found._replace(triton_error=described(error), raised=True)
     if disagreement := trial.expectation.judge(other, True).fault:
         return found._replace(triton_disagreement=disagreement)
     fault = trial.expectation.judge(trial.result, True, other=other, widen=DIRECT_WIDENING).fault
     found = found._replace(compared_with_triton=True)
     return found._replace(outcome=Outcome.WRONG, message=f"Against Triton: {fault}") if fault else found
-
-
-def _described(error: Exception) -> str:
-    frames = traceback.extract_tb(error.__traceback__)
-    frame = next(each for each in reversed(frames) if each.name != "__torch_function__")
-    first, *rest = str(error).strip().splitlines() or [""]
-    # A compiler's error ends in its cause, and CUDA's in advice that is always the same.
-    message = "\n".join(line[:300] for line in [first, *([] if "CUDA error" in first else rest[-1:])])
-    return f"{type(error).__name__} at {Path(frame.filename).name}:{frame.lineno}: {message}"
 
 
 def _reference(case: NamedCase, device: torch.device, with_other_values: bool) -> tuple[Inputs, Judge]:
@@ -234,48 +254,10 @@ def _reference(case: NamedCase, device: torch.device, with_other_values: bool) -
     return found
 
 
-@lru_cache(maxsize=2)
+@lru_cache(maxsize=3)
 def _kept_reference(case: NamedCase, device: torch.device, with_other_values: bool) -> tuple[Inputs, Judge]:
     operator = operator_of(case)
     inputs = operator.make_inputs(case, device)
     if with_other_values:
         storage.overwrite(inputs, operator.make_inputs(case.with_other_values(), device))
     return inputs, operator.expect(inputs)
-
-
-Action = Callable[[], Any]
-DELAY_SIZE, DELAY_PRODUCTS = 4096, 8  # tens of milliseconds: longer than the host takes to launch
-
-
-def plainly(fill: Action, call: Action) -> Any:
-    fill()
-    return call()
-
-
-def on_a_stream(fill: Action, call: Action) -> Any:
-    """The stream is busy, so work that is queued on any other reads the old values."""
-    stream = torch.cuda.Stream()
-    torch.cuda.synchronize()
-    with torch.cuda.stream(stream):
-        call()  # a first allocation on a stream may wait for the whole device
-        square = torch.zeros(DELAY_SIZE, DELAY_SIZE, device="cuda")
-        for _ in range(DELAY_PRODUCTS):
-            square = square @ square
-        return storage.cloned(plainly(fill, call))
-
-
-def from_a_graph(fill: Action, call: Action) -> Any:
-    """Captured with the old values and replayed twice, so nothing may be read on the host or left from a replay."""
-    graph = torch.cuda.CUDAGraph()
-    try:
-        with torch.cuda.graph(graph):
-            result = call()
-    except Exception as error:
-        raise NotImplementedError(f"It cannot be captured in a CUDA graph: {str(error).splitlines()[0]}") from error
-    graph.replay()
-    fill()
-    graph.replay()
-    return storage.cloned(result)
-
-
-ON_A_GPU = {"stream": on_a_stream, "graph": from_a_graph}  # by option

@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Iterator
+from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -19,6 +20,7 @@ class Session:
     """One worker, and what its present process has run."""
 
     worker: Worker
+    stopped: threading.Event = field(default_factory=threading.Event)  # by an interruption, which kills the worker
     history: list[tuple[Subject, Visit]] = field(default_factory=list)
     _sound: tuple[Subject, Visit] | None = None  # the latest that passed in any process
     _blind_restarts: int = 0
@@ -38,18 +40,27 @@ class Session:
 
     def _call(self, subject: Subject, visit: Visit, timeout: float) -> Examination:
         start = time.monotonic()
+        self._unless_stopped()
         try:
             found = self.worker.call(examine, subject, visit.case, visit.depth, visit.with_triton, timeout=timeout)
         except WorkerError as error:
+            self._unless_stopped()
             self.restart()
             if error.ending is Ending.TIMEOUT:
                 late = f"It gave no answer within {timeout:.0f} s. If it is only slow, raise --timeout."
                 return Examination(Outcome.TIMEOUT, late)
             if error.ending is Ending.RAISED:
                 return Examination(Outcome.NOT_JUDGED, f"{visit.case.name} could not be judged: {error.reason}")
+            if error.ending is Ending.KILLED:
+                killed = f"Its process was killed on {visit.case.name}, as when the host's memory runs out"
+                return Examination(Outcome.NOT_JUDGED, killed)
             lines = [f"It failed: {error.reason}", *error.log.strip().splitlines()[-2:]]
             return Examination(Outcome.CRASHED, "\n".join(lines))
         return found._replace(seconds=time.monotonic() - start)
+
+    def _unless_stopped(self) -> None:
+        if self.stopped.is_set():
+            raise CancelledError
 
     def _is_spoiled(self, found: Examination, timeout: float) -> bool:
         """Return whether the worker must restart: always after a CUDA error, else if a known-good case now fails."""

@@ -3,7 +3,7 @@
 import itertools
 import random
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
@@ -25,11 +25,13 @@ from mambatile_suites.core.registry import operator_of
 # The fixed and drawn cases of a default run, over all its operators. The time on a CPU follows this number.
 CASE_BUDGET = 360
 MOST_DRAWS, LEAST_DRAWS = 100, 20  # for one operator
-# A new shape costs a GPU a compilation and an interpreter seconds. There, one case in so many gets every property.
+# A new shape costs a GPU a compilation and an interpreter seconds. There, and among a default run's drawn
+# cases, one in so many gets every property.
 FULL_EVERY = 5
 TRITON_EVERY = 4
 # Triton's interpreter takes a quarter of a second for each batch row, head and chunk.
 INTERPRETED_TRITON_CASES, INTERPRETED_TRITON_CHUNKS = 8, 4
+PROBE_EVERY = 25
 MEMORY_FACTOR = 5.5  # the inputs, a copy, two results, a workspace and a comparison, in units of the inputs
 LEAST_MEMORY = 6 * 2**30  # for a large case's float64 reference
 
@@ -40,6 +42,7 @@ class Visit(NamedTuple):
     with_triton: bool = False
     optional: bool = False  # left out once the implementation has failed
     memory: int = 0  # bytes of GPU memory, if it needs many
+    covering: bool = False  # it is one of the operator's `Coverage`
     kernels: int = 0  # how many it is the first to compile, where they were counted
 
 
@@ -57,11 +60,12 @@ class Planner:
             for case in cases
         ]
 
-    def default(self, kept: Sequence[NamedCase], drawn: Sequence[NamedCase], exhaustive: bool) -> list[Visit]:
-        """Plan the large, fixed, kept and drawn cases. Unless `exhaustive`, a failure ends the drawn ones."""
+    def default(
+        self, kept: Sequence[NamedCase], drawn: Sequence[NamedCase], exhaustive: bool, brief: bool = False
+    ) -> list[Visit]:
+        """Plan the large, fixed, kept, drawn and covering cases. Unless `exhaustive`, a failure ends the last two."""
         on_gpu = self.device.type == "cuda"
-        large = self.operator.large if on_gpu else ()
-        visits = {case: self._visit(case, Depth.SAME_SHAPE, compare=False) for case in self._fitted(large)}
+        visits = {case: self._visit(case, Depth.SAME_SHAPE, compare=False) for case in self._fitted(self._large())}
         required = self._fitted([*self.operator.fixed, *kept, *(drawn if exhaustive else ())])
         comparisons = 0
         for index, case in enumerate(self._fitted([*required, *drawn])):
@@ -72,8 +76,27 @@ class Planner:
                 compare = compare and self._chunks(case) <= INTERPRETED_TRITON_CHUNKS
             comparisons += compare
             depth = Depth.FULL if case in kept or index % FULL_EVERY == 0 else self._usual_depth()
-            visits.setdefault(case, self._visit(case, depth, compare)._replace(optional=index >= len(required)))
+            is_optional = index >= len(required)
+            if is_optional and not on_gpu and index % FULL_EVERY:
+                depth = Depth.ONE_CALL
+            visits.setdefault(case, self._visit(case, depth, compare)._replace(optional=is_optional))
+        for case in self._fitted(self.operator.covering(brief)):
+            visit = self._visit(case, Depth.SAME_SHAPE if on_gpu else Depth.ONE_CALL, compare=False)
+            visits.setdefault(case, visit._replace(optional=not exhaustive, covering=True))
         return list(visits.values())
+
+    def probes(self) -> list[NamedCase]:
+        """Return a few cases that take a function down its plain path, and down its fast ones."""
+        edges = len(self.operator.coverage.edges) if self.operator.coverage else 0
+        return self._fitted([*self.operator.fixed[:1], *self.operator.covering()[edges::PROBE_EVERY]])
+
+    def excluded(self) -> set[str]:
+        """Return the dtypes and options that the declaration keeps out of every case."""
+        cases = [*self.operator.fixed, *self.operator.covering(), *self._large()]
+        return words_of(cases) - words_of(self._fitted(cases))
+
+    def _large(self) -> Sequence[NamedCase]:
+        return self.operator.large if self.device.type == "cuda" else ()
 
     def _fitted(self, cases: Sequence[NamedCase]) -> list[NamedCase]:
         return list(dict.fromkeys(filter(None, map(self.implementation.supports.fit, cases))))
@@ -92,6 +115,10 @@ class Planner:
     def _chunks(self, case: NamedCase) -> int:
         """Return roughly how many blocks Triton's interpreter would run."""
         return self.operator.triton_blocks(case) * (self.device.type != "cuda")
+
+
+def words_of(cases: Iterable[NamedCase]) -> set[str]:
+    return {word for case in cases for word in (case.dtype, *case.options)}
 
 
 @cache

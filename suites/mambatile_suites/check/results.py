@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from mambatile_suites.check.examine import REPEATS, REUSED, UNCHANGED, Examination, Outcome
+from mambatile_suites.check.examine import REPEATS, RESCALED, REUSED, UNCHANGED, Examination, Outcome
+from mambatile_suites.check.plan import words_of
 from mambatile_suites.check.subject import Subject
 from mambatile_suites.core import registry
-from mambatile_suites.core.case import NamedCase
+from mambatile_suites.core.case import DTYPES, NamedCase
 from mambatile_suites.core.implementation import KnownFault, recognise
 from mambatile_suites.core.status import Status
 from mambatile_suites.gate.model import CHECK, Checked, Failure, Stage
@@ -38,12 +39,17 @@ class Tally:
     findings: list[Finding] = field(default_factory=list)  # known faults aside
     notes: list[str] = field(default_factory=list)
     optional: bool = False  # gradients that nobody asked for by name: the function need not have any
+    excluded: set[str] = field(default_factory=set)  # the dtypes and options that its declaration keeps out
+    unfinished: bool = False  # the run was interrupted
 
     def expected(self, case: NamedCase, fault: str) -> KnownFault | None:
         return recognise(self.known, case, fault)
 
     def passed(self) -> dict[NamedCase, Examination]:
         return {case: each for case, each in self.seen.items() if not each.fault and not each.unsupported}
+
+    def unjudged(self) -> list[Examination]:
+        return [each for each in self.seen.values() if each.outcome is Outcome.NOT_JUDGED]
 
     def is_thin(self) -> bool:
         supported = sum(not each.unsupported for each in self.seen.values())
@@ -70,6 +76,7 @@ class Tally:
             failures=list(failures.values()),
             reached=self._reached() if self.least > 1 else {},
             verdict=self._verdict(),
+            unchecked=self._unchecked(),
         )
 
     def replay(self, finding: Finding) -> str:
@@ -81,10 +88,25 @@ class Tally:
             words += ["--case", case.name]
         return shlex.join(words)
 
+    def _unchecked(self) -> list[str]:
+        """Return the dtypes and options of which no case was judged, by the shortest names that a declaration has."""
+        met = words_of(case for case, each in self.seen.items() if each.outcome is not Outcome.NOT_JUDGED)
+        judged = words_of(case for case, each in self.seen.items() if not each.unsupported)
+        left = (self.excluded | met) - judged
+        kind = registry.load(self.subject.operator).case
+        # The widest first, and an argument's name before the word that passes it.
+        meanings = sorted(kind.declarable().items(), key=lambda each: (-len(each[1]), each[0] not in kind.ARGUMENTS))
+        names = [dtype for dtype in DTYPES if dtype in left]
+        for name, words in meanings:
+            if left.intersection(words) and judged.isdisjoint(words):
+                names.append(name)
+                left.difference_update(words)
+        return names
+
     def _verdict(self) -> str:
         if not all(each.timed_out for each in self.findings):
             return "WRONG"
-        if self.findings or self.is_thin() or any(each.outcome is Outcome.NOT_JUDGED for each in self.seen.values()):
+        if self.findings or self.unfinished or self.is_thin() or self.unjudged():
             return "not judged"
         return "known faults" if any(each.fault for each in self.seen.values()) else "right"
 
@@ -95,7 +117,7 @@ class Tally:
         for case in (case for case, each in self.seen.items() if not each.unsupported):
             counts.update(operator.reached_by(case))
         words = [word for values in kind.WORDS.values() for word in values]
-        names = [*operator.features, *words, *kind.OPTIONS, UNCHANGED, REUSED, REPEATS, *operator.properties]
+        names = [*operator.features, *words, *kind.OPTIONS, UNCHANGED, REUSED, REPEATS, RESCALED, *operator.properties]
         return {name: counts[name] for name in names}
 
 
@@ -111,8 +133,10 @@ def conclude(tallies: list[Tally], notes: list[str]) -> tuple[Stage, list[Checke
         status, summary = Status.FAILED, f"wrong results from {', '.join(wrong)}"
     elif failures:
         status, summary = Status.CANNOT_JUDGE, f"no answer in time from {', '.join(dict(failures))}"
-    elif unjudged := [each.unsupported for each in seen if each.outcome is Outcome.NOT_JUDGED and each.unsupported]:
-        status, summary = Status.CANNOT_JUDGE, unjudged[0]
+    elif any(tally.unfinished for tally in tallies):
+        status, summary = Status.CANNOT_JUDGE, f"it was interrupted after {len(seen)} cases, of which none had failed"
+    elif unjudged := [(tally.subject.impl, each.message) for tally in tallies for each in tally.unjudged()]:
+        status, summary = Status.CANNOT_JUDGE, "{} was not judged. {}".format(*min(unjudged))
     elif thin := [tally for tally in tallies if tally.is_thin() and not tally.optional]:
         status, summary = Status.CANNOT_JUDGE, "; ".join(map(_too_few, thin))
     elif errors and not any(each.compared_with_triton or each.triton_disagreement for each in seen):
@@ -124,6 +148,8 @@ def conclude(tallies: list[Tally], notes: list[str]) -> tuple[Stage, list[Checke
             summary += f"; {expected} failed by known faults"
         if unsupported := sum(each.unsupported for each in results):
             summary += f"; {unsupported} unsupported"
+        if words := dict.fromkeys(word for each in results for word in each.unchecked):
+            summary += f"; not checked: {', '.join(words)}"
         if unchecked := [tally.subject.impl for tally in tallies if tally.is_unchecked()]:
             summary += f"; the gradients of {', '.join(unchecked)} were not checked"
     notes = [*notes, *(note for tally in tallies for note in (*tally.notes, *_unsupported(tally), *_known(tally)))]
@@ -149,7 +175,7 @@ def _unsupported(tally: Tally) -> Iterator[str]:
     reasons = Counter(
         each.unsupported
         for each in tally.seen.values()
-        if each.unsupported and each.outcome is not Outcome.NO_GRADIENTS
+        if each.unsupported and each.outcome not in (Outcome.NO_GRADIENTS, Outcome.NOT_JUDGED)
     )
     if reasons:
         [(reason, _)] = reasons.most_common(1)

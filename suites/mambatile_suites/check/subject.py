@@ -2,8 +2,8 @@
 
 import gc
 import os
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from typing import Any
@@ -13,7 +13,7 @@ import torch
 import mambatile_reference
 from mambatile.runtime.launch import Gpu, gpu_of
 from mambatile.runtime.tuning.trial import is_healthy
-from mambatile_reference.peers import MAMBA_SSM, mamba
+from mambatile_reference.peers import MAMBA_SSM, triton_interpreter
 from mambatile_suites.check.examine import Depth, Examination, Examiner, Outcome
 from mambatile_suites.core import registry
 from mambatile_suites.core.case import NamedCase
@@ -66,7 +66,7 @@ def _played(case: NamedCase) -> tuple[int, int]:
 
 
 def examine(subject: Subject, case: NamedCase, depth: Depth, with_triton: bool) -> Examination:
-    mamba.choose_interpreter()  # before the implementation can import Triton
+    triton_interpreter.choose()  # before the implementation can import Triton
     implementation, device = _resolved(subject), default_device()
     complete = subject.impl in BACKENDS and subject.impl != TORCH
     try:
@@ -88,9 +88,23 @@ def examine(subject: Subject, case: NamedCase, depth: Depth, with_triton: bool) 
     return found
 
 
+def launches_triton(subject: Subject, cases: Sequence[NamedCase]) -> bool:
+    """Return whether a function needs Triton's interpreter on any of these cases. No kernel is run to find out."""
+    implementation, device = _resolved(subject), default_device()
+    try:
+        with implementation.ready() as function, triton_interpreter.without_launches(), torch.no_grad():
+            for case in cases:
+                operator = registry.operator_of(case)
+                with suppress(Exception):  # the check itself meets this again, and reports it
+                    operator.call(function, operator.make_inputs(case, device))
+    except triton_interpreter.LaunchError:
+        return True
+    return False
+
+
 def warm_up() -> None:
     """Do what the first case of our own kernels would wait for: import them, and start CUDA."""
-    mamba.choose_interpreter()
+    triton_interpreter.choose()
     _resolved(Subject(OURS))
     torch.zeros(1, device=default_device())
 
@@ -118,7 +132,7 @@ def _running(subject: Subject, case: NamedCase) -> Iterator[Function]:
 def _triton(case: NamedCase) -> Any:
     operator = registry.operator_of(case)
     inputs = operator.make_inputs(case, default_device())
-    if mamba.is_interpreted():
+    if triton_interpreter.is_needed():
         inputs = operator.for_tritons_interpreter(inputs)
     with _resolved(Subject(MAMBA_SSM.name, operator.name)).ready() as function, torch.no_grad():
         return operator.call(function, inputs)

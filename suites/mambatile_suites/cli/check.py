@@ -49,8 +49,12 @@ def command(
     verbose: options.Verbose = False,
 ) -> Status:
     """Hold implementations to the float64 reference, to Triton and to the properties, on fixed and random cases."""
+    if cases and examples is not None:
+        raise CannotJudgeError(
+            "--case runs only the cases that it names, so --examples would draw none. Give one of them."
+        )
     device = usable_device(require_gpu)
-    from mambatile_suites.check.suite import CheckRequest, check
+    from mambatile_suites.check.suite import CheckRequest, Interrupted, check
     from mambatile_suites.core import kept
     from mambatile_suites.core.registry import parse_case
 
@@ -67,7 +71,10 @@ def command(
         configuration=_configuration(configuration),
     )
     print_stack(current_stack(), verbose)
-    step, results = check(request, device)
+    try:
+        step, results = check(request, device)
+    except Interrupted as so_far:
+        step, results = so_far.step, so_far.results
     if keep and (new := kept.keep(keep, [each.failures[0].case for each in results if each.failures])):
         print(f"Added to {keep}: {', '.join(new)}")
     print_check(step, results, verbose)

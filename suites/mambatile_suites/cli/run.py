@@ -87,7 +87,11 @@ def _check(
     request = suite.CheckRequest(
         impls, [], examples, seed, options.CASE_SECONDS, budgeted=not impls and examples is None
     )
-    step, checked = suite.check(request, device, extra)
+    try:
+        step, checked = suite.check(request, device, extra)
+    except suite.Interrupted as so_far:
+        print_check(so_far.step, so_far.results, verbose)
+        raise
     if verbose:
         print_check(step, checked, verbose)
     else:

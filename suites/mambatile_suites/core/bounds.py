@@ -188,7 +188,8 @@ def _assess(result: Compared, block: Expected, widen: float) -> _Assessment:
     errors, products, sizes = _with_total(heads)
     shrinkage = (products / sizes).nan_to_num(0).clamp(-precision.truncation, 0)
     losses = (errors - 2 * shrinkage * products + shrinkage.square() * sizes).clamp(min=0)
-    bounds, is_tiny = (torch.where(scales[0].squares > scales[1].squares, *pair) for pair in zip(*scales, strict=True))
+    is_first = scales[0].squares > scales[1].squares
+    bounds, is_tiny = (torch.where(is_first, first, second) for first, second in zip(*scales, strict=True))
     tensor_shares = torch.where(is_tiny | (bounds == 0), 0, losses / bounds).nan_to_num(0, math.inf).sqrt()
 
     # One wait for the device, which other workers share.

@@ -10,6 +10,11 @@ from mambatile_suites.core.status import CannotJudgeError
 
 DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 DEFAULT = "scan"  # the operator whose cases have no prefix, and that a user's function is taken for
+MIXED = "mixed_dtypes"  # in a declaration: all of an operator's MIXES
+
+
+def described_mixes(mixes: dict[str, tuple[str, ...]]) -> dict[str, str]:
+    return {word: f"{' and '.join(names)} in another dtype than usual" for word, names in mixes.items()}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +27,7 @@ class NamedCase:
     OPTIONS: ClassVar[dict[str, str]]  # word: meaning
     EXCLUSIVE: ClassVar[tuple[tuple[str, ...], ...]] = ()  # of each of these sets of options, at most one
     ARGUMENTS: ClassVar[dict[str, tuple[str, ...]]] = {}  # an optional argument: the options that pass it
+    MIXES: ClassVar[dict[str, tuple[str, ...]]] = {}  # an option: the arguments that it gives another dtype
     KINDS: ClassVar[dict[str, tuple[str, ...]]] = {}  # a name for several options, in a declaration
     HINTS: ClassVar[tuple[str, ...]] = ()  # the sizes that no tensor has
     ALIASES: ClassVar[dict[str, str]] = {}  # other spellings of its sizes, in a grid file
@@ -65,9 +71,17 @@ class NamedCase:
         """Return this with the next seed of the same parity, which chooses between kinds of values."""
         return self.but(seed=self.seed + 2)
 
+    def with_other_scalars(self) -> Iterator[Self]:
+        """Yield cases whose tensors have the same layouts, and of whose other arguments one differs."""
+        yield from ()
+
+    def toggled(self, option: str) -> Self:
+        return self.but(options=self.options ^ {option})
+
     def narrowed(self, declared: Any) -> Self:
-        """Return this case within those parts of a declaration that only its operator knows."""
-        return self
+        """Return this case within what a declaration implies: no operand has a dtype that x may not have."""
+        is_declared = ("bf16" if self.dtype == "fp32" else "fp32") in declared.dtypes
+        return self if is_declared else self.but(options=self.options.difference(self.MIXES))
 
     def obeys(self, declared: Any) -> bool:
         """Return whether its sizes and options go together as a declaration demands."""
@@ -81,7 +95,7 @@ class NamedCase:
     @classmethod
     def declarable(cls) -> dict[str, tuple[str, ...]]:
         """Return the options that each word of a declaration stands for."""
-        return {option: (option,) for option in cls.OPTIONS} | cls.ARGUMENTS | cls.KINDS
+        return {option: (option,) for option in cls.OPTIONS} | cls.ARGUMENTS | cls.KINDS | {MIXED: tuple(cls.MIXES)}
 
     def simpler(self) -> Iterator[Self]:
         """What to try in place of a failing case, boldest first. Some may have a flaw, or equal this one."""

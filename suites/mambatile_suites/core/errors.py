@@ -1,7 +1,7 @@
 """What an implementation's exception means, and where it came from."""
 
 import dis
-import sysconfig
+import sys
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,7 +11,7 @@ import torch
 
 # What is raised in these packages was stumbled into, and their frames are not the user's.
 FRAMEWORKS = ("torch", "triton", "cuda", "cutlass", "numpy", "einops")
-OURS = ("mambatile_suites", "mambatile_reference", "mambatile.runtime")
+SUITE = ("mambatile_suites", "mambatile_reference", "mambatile.runtime")
 LONGEST_LINE = 300
 
 
@@ -28,11 +28,16 @@ def is_refusal(error: BaseException) -> bool:
     return is_statement and not _is_in(last.tb_frame, FRAMEWORKS)
 
 
+def is_misfit(error: BaseException) -> bool:
+    """Return whether the function was never entered, because its signature does not take the call's arguments."""
+    frames = [frame for frame, _ in _frames(error)]
+    return isinstance(error, TypeError) and not any(map(_is_own, frames)) and _is_in(frames[-1], SUITE[:1])
+
+
 def described(error: BaseException) -> str:
     """Return the error's class, the innermost line of the implementation's own that led to it, and its message."""
     frames = list(_frames(error))
-    own = [(frame, line) for frame, line in frames if not _is_in(frame, FRAMEWORKS + OURS) and not _is_pythons(frame)]
-    frame, line = (own or frames)[-1]
+    frame, line = ([(frame, line) for frame, line in frames if _is_own(frame)] or frames)[-1]
     first, *rest = str(error).strip().splitlines() or [""]
     # A compiler's error ends in its cause, and CUDA's in advice that is always the same.
     lines = [first, *([] if isinstance(error, torch.AcceleratorError) else rest[-1:])]
@@ -51,6 +56,6 @@ def _is_in(frame: FrameType, packages: tuple[str, ...]) -> bool:
     return f"{frame.f_globals.get('__name__')}.".startswith(tuple(f"{name}." for name in packages))
 
 
-def _is_pythons(frame: FrameType) -> bool:
-    path = Path(frame.f_code.co_filename)
-    return path.is_relative_to(sysconfig.get_path("stdlib")) and "site-packages" not in path.parts
+def _is_own(frame: FrameType) -> bool:
+    """Return whether a frame is the implementation's, and not a framework's, the suite's or Python's."""
+    return not _is_in(frame, (*FRAMEWORKS, *SUITE, *sys.stdlib_module_names))

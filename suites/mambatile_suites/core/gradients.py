@@ -15,7 +15,7 @@ from mambatile_suites.core.inputs import Inputs
 REFUSALS = re.compile(
     "on (a )?(Tensor|Variable) that requires grad|export tensors that require gradient|"
     "don't support automatic differentiation|no autograd formula was registered|derivative for .* is not implemented|"
-    "modified (by an )?inplace"
+    "modified (by an )?inplace|must implement either the backward"
 )
 
 

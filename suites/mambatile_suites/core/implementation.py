@@ -3,7 +3,7 @@
 import enum
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ import mambatile
 from mambatile.runtime import toolchain
 from mambatile.runtime.launch import Gpu, gpu_of
 from mambatile.runtime.tuning.space import Configuration, Space
-from mambatile_reference.peers import MAMBA_SSM, PEERS, mamba
+from mambatile_reference.peers import MAMBA_SSM, PEERS, mamba, triton_interpreter
 from mambatile_suites.core.status import CannotJudgeError
 from mambatile_suites.core.supports import Supports
 
@@ -143,5 +143,12 @@ def _on_backend(name: str, function: str) -> Iterator[Function]:
 @contextmanager
 def _on_triton(function: Function) -> Iterator[Function]:
     mamba.import_kernels()
-    with mamba.interpreter_mended() if mamba.is_interpreted() else nullcontext():  # around a backward pass too
+    with as_it_is(function):
+        yield function
+
+
+@contextmanager
+def as_it_is(function: Function) -> Iterator[Function]:
+    """Yield a function. Without a GPU, any Triton kernels of its forward and backward pass are interpreted."""
+    with triton_interpreter.mended():
         yield function

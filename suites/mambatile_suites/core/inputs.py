@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mambatile_suites.core.case import DTYPES, NamedCase
+
 Inputs = dict[str, Any]  # a call's keyword arguments
 
 LARGE_ELEMENTS = 2**22  # past this, draw on the device: faster, but other devices get other numbers
@@ -28,3 +30,18 @@ class Draws:
         if self.device.type == "meta":
             return None
         return torch.Generator(self.device).manual_seed(self._seed * 2**16 + int.from_bytes(name.encode()) % 65521)
+
+
+def _dtype_for(argument: str, usual: torch.dtype, case: NamedCase) -> torch.dtype:
+    """Return an argument's dtype in a case. If the case mixes it, 16 and 32 bits change places, or 32 and 64."""
+    if not any(argument in names for word, names in case.MIXES.items() if word in case.options):
+        return usual
+    if not usual.is_floating_point:
+        return torch.int32 if usual == torch.int64 else torch.int64
+    narrow: torch.dtype = torch.bfloat16 if case.dtype == "fp32" else getattr(torch, DTYPES[case.dtype])
+    return narrow if usual == torch.float32 else torch.float32
+
+
+def mixed(argument: str, tensor: Tensor, case: NamedCase) -> Tensor:
+    """Return a tensor in its dtype for this case. Both dtypes then hold its values, so a cast to either is exact."""
+    return tensor.to(_dtype_for(argument, tensor.dtype, case))

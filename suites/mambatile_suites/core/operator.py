@@ -10,6 +10,7 @@ from hypothesis.strategies import SearchStrategy
 
 from mambatile_suites.core.bounds import Judgement
 from mambatile_suites.core.case import DEFAULT, NamedCase
+from mambatile_suites.core.coverage import Coverage
 from mambatile_suites.core.gradients import Harness
 from mambatile_suites.core.implementation import Function, Implementation, Role
 from mambatile_suites.core.inputs import Inputs
@@ -63,8 +64,9 @@ class Operator(Generic[C]):
     case: type[C]
     make_inputs: Callable[[C, torch.device], Inputs]
     expect: Callable[[Inputs], Judge]  # given inputs that no call has touched
-    fixed: Sequence[C]  # in every run
     drawn: Callable[[], SearchStrategy[C]]
+    fixed: Sequence[C]  # in every run
+    coverage: Coverage[C] | None = None  # likewise, and each gets one call
     large: Sequence[C] = ()  # in every run on a GPU
     implementations: Sequence[Implementation] = ()
     grids: Mapping[str, Sequence[str]] = field(default_factory=dict)  # the names of the cases to benchmark
@@ -74,6 +76,8 @@ class Operator(Generic[C]):
     features: Mapping[str, Callable[[C], bool]] = field(default_factory=dict)
     # Besides those of every operator: inputs stay unchanged, and repeated calls give the same bits.
     properties: Mapping[str, Property[C]] = field(default_factory=dict)
+    # What our own kernels promise beyond that, and no other implementation is held to. Each returns a fault, if any.
+    conventions: Sequence[Callable[[Inputs, Any], str | None]] = ()
     writes: tuple[str, ...] = ()  # the arguments that it updates in place
     activations: tuple[str, ...] = (
         "x",
@@ -97,6 +101,11 @@ class Operator(Generic[C]):
     def peers(self) -> list[str]:
         return [each.name for each in self.implementations if each.role is Role.PEER]
 
+    def covering(self, brief: bool = False) -> list[C]:
+        if self.coverage is None:
+            return []
+        return self.coverage.brief if brief else self.coverage.thorough
+
     def shape_of(self, case: C) -> Any:
         """Return a case as its implementations' tuning spaces know it."""
         assert self.tuning
@@ -114,7 +123,8 @@ class Operator(Generic[C]):
 
 @st.composite
 def option_sets(draw: st.DrawFn, kind: type[NamedCase]) -> frozenset[str]:
-    """Each option on or off, and at most one of those that exclude each other."""
+    """Each option on or off, and at most one of those that exclude each other. Half of the sets mix no dtypes."""
     bound = {option for rivals in kind.EXCLUSIVE for option in rivals}
     choices = [*kind.EXCLUSIVE, *((option,) for option in kind.OPTIONS if option not in bound)]
-    return frozenset(draw(st.sampled_from(["", *rivals])) for rivals in choices) - {""}
+    absent = {rivals: len(rivals) if rivals == tuple(kind.MIXES) else 1 for rivals in choices}
+    return frozenset(draw(st.sampled_from([""] * absent[rivals] + [*rivals])) for rivals in choices) - {""}

@@ -6,18 +6,25 @@ Each folder of `mambatile_suites.operators` holds one operator. Loading one impo
 import importlib
 import pkgutil
 import sys
-from contextlib import nullcontext
 from dataclasses import replace
-from functools import cache, reduce
+from functools import cache, partial, reduce
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from mambatile_reference.peers import PEERS
+from mambatile_reference.peers import PEERS, triton_interpreter
 from mambatile_suites.core.case import DEFAULT as DEFAULT
 from mambatile_suites.core.case import NamedCase
-from mambatile_suites.core.implementation import BACKENDS, OURS, TORCH, Function, Implementation, UnavailableError
+from mambatile_suites.core.implementation import (
+    BACKENDS,
+    OURS,
+    TORCH,
+    Function,
+    Implementation,
+    UnavailableError,
+    as_it_is,
+)
 from mambatile_suites.core.operator import Operator
 from mambatile_suites.core.status import CannotJudgeError
 from mambatile_suites.core.supports import declared_by
@@ -64,7 +71,7 @@ def resolve(name: str, device: torch.device, operator: str = DEFAULT) -> Impleme
         function = _import_function(name)
         declared = declared_by(function)
         found = Implementation(
-            name, "user's function", lambda: nullcontext(function), tf32=declared.tf32, supports=declared
+            name, "user's function", partial(as_it_is, function), tf32=declared.tf32, supports=declared
         )
     if reason := found.unavailable(device):
         raise UnavailableError(reason)
@@ -93,6 +100,7 @@ def _import_function(name: str) -> Function:
         raise CannotJudgeError(f"--impl is {name!r}. Give {', '.join([*BACKENDS, *PEERS])}, or your module:function.")
     if str(Path.cwd()) not in sys.path:  # a console script, unlike `python -m`, does not look here
         sys.path.append(str(Path.cwd()))
+    triton_interpreter.choose()
     try:
         function: Any = reduce(getattr, attribute.split("."), importlib.import_module(module))
     except (Exception, SystemExit) as error:

@@ -52,13 +52,13 @@ class Supports:
         """Refuse names that this operator's cases do not have."""
         for size in self.sizes:
             known_name(size, [*kind.SIZES.values(), *LISTS, *SWITCHES])
-        self._excluded(kind)
+        self.excluded(kind)
         kind.check_declaration(self)
 
     def _moved(self, case: C) -> C:
         sizes = {size: next(_by_distance(values, getattr(case, size))) for size, values in self.sizes.items()}
         dtype = case.dtype if case.dtype in self.dtypes else self.dtypes[case.seed % len(self.dtypes)]
-        return case.but(dtype=dtype, options=case.options - self._excluded(type(case)), **sizes).narrowed(self)
+        return case.but(dtype=dtype, options=case.options - self.excluded(type(case)), **sizes).narrowed(self)
 
     def _neighbours(self, case: C) -> Iterator[C]:
         yield case
@@ -69,7 +69,8 @@ class Supports:
     def _related(self, case: Any) -> bool:
         return case.obeys(self) and (not self.where or self.where(case))
 
-    def _excluded(self, kind: type[NamedCase]) -> set[str]:
+    def excluded(self, kind: type[NamedCase]) -> set[str]:
+        """Return the options that no case may have."""
         meanings = kind.declarable()
 
         def words(names: Iterable[str]) -> set[str]:
@@ -97,7 +98,7 @@ def supports(
     Args:
         dtypes: of x, as torch dtypes or by name.
         options: the only optional arguments that it takes, such as "D" and "initial_states".
-        without: arguments, words of a case's name, "views" or "overflow" that it does not take.
+        without: arguments, words of a case's name, "views", "overflow" or "mixed_dtypes" that it does not take.
         where: any other condition on a case.
         whole_chunks: whether chunk_size must divide the length.
         final_states: whether it can return the final state.

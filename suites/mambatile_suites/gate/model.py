@@ -159,6 +159,7 @@ class Checked:
     failures: list[Failure]
     reached: dict[str, int] = field(default_factory=dict)  # by feature and property: how many cases had it
     verdict: str = ""  # in a word or two; without it, the counts tell
+    unchecked: list[str] = field(default_factory=list)  # dtypes and options that it declared away, or always refused
 
 
 @dataclass(frozen=True)

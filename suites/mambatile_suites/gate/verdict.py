@@ -214,6 +214,9 @@ def _limits(status: Status, new: Run, gated: list[Row]) -> Iterator[str]:
     counts = {"check case": unchecked, "benchmark": len(_unsupported(new))}
     if status == Status.PASSED and any(counts.values()):
         yield f"Unsupported, so not judged: {' and '.join(counted(n, noun) for noun, n in counts.items() if n)}."
+    words = [word for each in new.header.checked if each.impl in new.header.gated for word in each.unchecked]
+    if status == Status.PASSED and words:
+        yield f"Not checked: {', '.join(dict.fromkeys(words))}."
     if new.header.device.kind == "cpu":
         yield "No GPU speed was measured: this ran on a CPU."
     elif any(not row.new.details.sm_clock_mhz for row in gated):

@@ -11,7 +11,7 @@ import typer
 
 from mambatile.runtime.backends import BackendUnavailableError
 from mambatile.runtime.launch import gpu_of
-from mambatile_reference.peers import MAMBA_SSM, mamba
+from mambatile_reference.peers import MAMBA_SSM, triton_interpreter
 from mambatile_suites.core.device import usable_device
 from mambatile_suites.core.implementation import OURS
 from mambatile_suites.core.status import CannotJudgeError, Status
@@ -47,7 +47,7 @@ def main(
 def _run(steps: int, seed: int, out: Path | None, device: torch.device) -> Status:
     if absence := MAMBA_SSM.absence():
         raise CannotJudgeError(absence)
-    mamba.choose_interpreter()
+    triton_interpreter.choose()
     on_gpu = device.type == "cuda"
     recipe = SMALL if on_gpu else TINY
     typer.echo(f"Training on {gpu_of(device).name if on_gpu else 'the CPU, with both sides interpreted'}.\n")

@@ -6,7 +6,7 @@ from typing import Any
 
 import mambatile
 import mambatile_reference
-from mambatile_reference.peers import MAMBA_SSM, mamba, mamba_serving
+from mambatile_reference.peers import MAMBA_SSM, mamba, mamba_serving, triton_interpreter
 from mambatile_suites.core.implementation import OURS
 
 Side = Callable[[Any], AbstractContextManager[object]]
@@ -22,7 +22,7 @@ def on_ours(model: Any) -> Iterator[None]:
 @contextmanager
 def on_mamba_ssm(model: Any) -> Iterator[None]:
     """On a GPU its own autotuners choose its tiles."""
-    place = mamba.untuned() if mamba.is_interpreted() else nullcontext()
+    place = mamba.untuned() if triton_interpreter.is_needed() else nullcontext()
     with place, mambatile.patch_transformers(model, mamba_serving.operators()):
         yield
 

@@ -11,7 +11,7 @@ from mambatile_suites.bench.values import Values
 from mambatile_suites.core import registry, storage
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda")
-SCAN = "b1-l400-h2-p8-n8-fp32-slow-D-init"
+SCAN = "b1-l100-h2-p8-n8-fp32-slow-D-init"
 CASES = [SCAN, f"grad-{SCAN}-z-sliced", "step-b4-h2-p8-n8-fp32-D-pool", "norm-r4-w64-bf16-z", "normgrad-r4-w64-fp32-z"]
 
 

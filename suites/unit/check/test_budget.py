@@ -10,8 +10,10 @@ import torch
 
 from mambatile.runtime.launch import Gpu
 from mambatile.runtime.toolchain import cutile_has_wheel
+from mambatile.runtime.workers import Pool
 from mambatile_suites.check import subject, suite
 from mambatile_suites.check.budget import KERNEL_BUDGET, kernels_of, within_budget
+from mambatile_suites.check.entrants import _apply_budget, entrants_of
 from mambatile_suites.check.examine import Depth, Examination
 from mambatile_suites.check.isolation import Session
 from mambatile_suites.check.plan import CASE_BUDGET, default_draws
@@ -34,7 +36,8 @@ def test_a_machine_on_which_each_case_takes_an_hour_judges_them_all(monkeypatch)
     monkeypatch.setattr(Session, "examine", examine)
     request = suite.CheckRequest(["mambatile-torch"], [], None, 0, operators=["step"])
     step, [result] = suite.check(request, torch.device("cpu"))
-    assert (step.status, result.passed) == (Status.PASSED, len(registry.load("step").fixed) + 1 + 100)
+    operator = registry.load("step")
+    assert (step.status, result.passed) == (Status.PASSED, len(operator.fixed) + 1 + 100 + len(operator.covering()))
 
 
 def test_the_operators_share_one_budget_of_cases():
@@ -51,8 +54,11 @@ def entrants():
     with (
         mock.patch.object(implementation, "cutile_absence", return_value=None),
         mock.patch.object(subject, "gpu_of", return_value=H100),
+        mock.patch("mambatile_suites.check.entrants.gpu_of"),
+        mock.patch("mambatile_suites.check.entrants._apply_budget"),
+        Pool(1) as pool,
     ):
-        return list(suite._entrants(suite.CheckRequest([], [], None, 0), torch.device("cuda"), []))
+        return entrants_of(suite.CheckRequest([], [], None, 0, budgeted=True), torch.device("cuda"), [], pool)
 
 
 @pytest.fixture(scope="module")
@@ -76,7 +82,7 @@ def test_each_case_of_the_scan_runs_on_both_kinds_of_kernels_and_on_neither_twic
 
 def test_scheduling_loses_no_case_and_lets_no_two_of_the_largest_wait_for_each_other(entrants, plans):
     copies = [replace(each) for each in entrants]
-    suite._apply_budget(copies, H100, [])
+    _apply_budget(copies, H100, [])
     for everyone in (entrants, copies):
         jobs = suite._scheduled(suite._jobs(everyone))
         scheduled = Counter((entrant.tally.subject, visit) for job in jobs for entrant, visit in job)
@@ -96,7 +102,7 @@ def test_every_operator_keeps_its_large_and_kept_cases_some_draws_and_triton(pla
         ours, operator = Subject("mambatile", name), registry.load(name)
         cases = {visit.case for visit in chosen[ours]}
         assert cases >= {visit.case for visit in plans[ours] if visit.memory or visit.case in KEPT}
-        assert len(cases - {*operator.fixed, *operator.large, *KEPT}) >= 4
+        assert len(cases - {*operator.fixed, *operator.large, *operator.covering(brief=True), *KEPT}) >= 4
         assert any(visit.with_triton for visit in chosen[ours])
 
 

@@ -8,9 +8,9 @@ import torch
 from commands import mambatile
 
 from mambatile.runtime.toolchain import cutile_has_wheel
-from mambatile.runtime.workers import Worker
+from mambatile.runtime.workers import Pool, Worker
 from mambatile_reference.peers import MAMBA_SSM, Peer
-from mambatile_suites.check import suite
+from mambatile_suites.check import entrants, suite
 from mambatile_suites.check.examine import Examination, Outcome
 from mambatile_suites.check.isolation import Session
 from mambatile_suites.check.plan import Visit
@@ -50,9 +50,11 @@ def test_the_kernels_are_interpreted_and_held_to_triton_unless_triton_is_wrong()
 def fixed(without_peers, monkeypatch):
     def only(*names):
         scan = operator.OPERATOR
-        gradients = replace(scan.gradients, fixed=[GradCase.parse(f"grad-{name}") for name in names])
-        monkeypatch.setattr(operator, "OPERATOR", replace(scan, fixed=[*map(Case.parse, names)], gradients=gradients))
-        monkeypatch.setattr(suite, "REGRESSIONS", Path("none"))
+        gradients = replace(scan.gradients, coverage=None, fixed=[GradCase.parse(f"grad-{name}") for name in names])
+        monkeypatch.setattr(
+            operator, "OPERATOR", replace(scan, coverage=None, fixed=[*map(Case.parse, names)], gradients=gradients)
+        )
+        monkeypatch.setattr(entrants, "REGRESSIONS", Path("none"))
 
     return only
 
@@ -129,8 +131,9 @@ def test_a_case_that_finds_no_memory_is_tried_once_more(without_peers, monkeypat
 
 
 def test_each_operator_of_an_implementation_has_a_label_of_its_own(without_peers):
-    entrants = suite._entrants(suite.CheckRequest(["mambatile-torch"], [], 0, 0), CPU, [])
-    assert [each.tally.how for each in entrants] == [
+    with Pool(1) as pool:
+        found = entrants.entrants_of(suite.CheckRequest(["mambatile-torch"], [], 0, 0), CPU, [], pool)
+    assert [each.tally.how for each in found] == [
         "PyTorch chunked",
         "PyTorch chunked, gradients",
         "PyTorch, rmsnorm_fn",

@@ -42,7 +42,7 @@ def reached(cases):
 
 
 def test_the_fixed_cases_reach_everything_but_what_only_the_large_ones_can():
-    missing = {*FEATURES, *OPTIONS, *DTYPES, *DECAYS} - reached(FIXED)
+    missing = {*FEATURES, *OPTIONS, *DTYPES, *DECAYS} - reached(FIXED + OPERATOR.covering(brief=True))
     assert missing == {"over 2^31 elements", "512K tokens", "batch x heads over 65535", "wide", "stream", "graph"}
     assert missing <= reached(LARGE)
 
@@ -51,7 +51,7 @@ def test_a_run_on_a_gpu_has_the_large_cases_and_every_property():
     visits = Planner(OPERATOR, Implementation("any", "", None), torch.device("cuda"), True).default(
         [], [], exhaustive=True
     )
-    assert [visit.case for visit in visits] == LARGE + FIXED
+    assert [visit.case for visit in visits] == LARGE + FIXED + OPERATOR.covering()
     assert {"packed", "batch over 1"} <= reached([visit.case for visit in visits if visit.depth == Depth.FULL])
     assert not any(visit.with_triton for visit in visits if visit.memory)
 

@@ -12,7 +12,7 @@ from serving import PLACES, on
 from mambatile import mamba_split_conv1d_scan_combined as mixer
 from mambatile.integrations.patching import OURS, mixer_on
 from mambatile.mixer.convolution import convolve
-from mambatile_reference.peers import MAMBA_SSM, mamba, mamba_serving
+from mambatile_reference.peers import MAMBA_SSM, mamba, mamba_serving, triton_interpreter
 
 HEADS, HEADDIM, DSTATE, LENGTH = 4, 8, 16, 21
 VARIANTS = ["", "norm first groups project", "norm groups mlp packed project bias init", "mlp wideD linear limit init"]
@@ -68,7 +68,9 @@ def test_values_and_gradients_are_those_of_the_float64_composition(variant, plac
         assert_near(ours, exact, TOLERANCE[place])
 
 
-@pytest.mark.skipif(bool(MAMBA_SSM.absence()) or not mamba.is_interpreted(), reason="needs mamba_ssm, interpreted")
+@pytest.mark.skipif(
+    bool(MAMBA_SSM.absence()) or not triton_interpreter.is_needed(), reason="needs mamba_ssm, interpreted"
+)
 @pytest.mark.parametrize("variant", VARIANTS[2:])
 def test_the_signature_and_the_values_are_mamba_ssms(variant):
     """Its reference function needs two CUDA extensions. The function itself needs one, for the convolution alone."""

@@ -11,6 +11,7 @@ from mambatile_suites.check.examine import Depth, Examiner, Outcome
 from mambatile_suites.core.status import CannotJudgeError
 from mambatile_suites.core.supports import Supports, parse_supports
 from mambatile_suites.operators.scan import grad_scales
+from mambatile_suites.operators.scan.coverage import GRADIENTS
 from mambatile_suites.operators.scan.grad_case import GradCase
 from mambatile_suites.operators.scan.grad_fixed import FEATURES, FIXED, LARGE
 from mambatile_suites.operators.scan.grad_inputs import HARNESS
@@ -73,7 +74,8 @@ def test_gradients_that_vanish_with_one_option_are_a_fault_and_not_an_absence():
 
 
 def test_the_fixed_and_the_large_cases_reach_every_feature():
-    assert [name for name, has in FEATURES.items() if not any(map(has, [*FIXED, *LARGE]))] == []
+    cases = [*FIXED, *LARGE, *GRADIENTS.brief]
+    assert [name for name, has in FEATURES.items() if not any(map(has, cases))] == []
 
 
 def test_a_declaration_narrows_the_gradients_that_are_asked_for():

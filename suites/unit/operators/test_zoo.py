@@ -98,7 +98,9 @@ def test_a_running_sum_in_order_needs_the_drift_term_and_our_torch_backend_does_
     # PyTorch's cumsum adds in order on a GPU, and in float64 on a CPU.
     cumsum = torch.Tensor.cumsum
     monkeypatch.setattr(
-        torch.Tensor, "cumsum", lambda terms, axis: (InOrder.apply if terms.itemsize == 4 else cumsum)(terms, axis)
+        torch.Tensor,
+        "cumsum",
+        lambda terms, *axis, **more: (InOrder.apply if terms.dtype == torch.float32 else cumsum)(terms, *axis, **more),
     )
     ours = Examiner(mambatile.mamba_chunk_scan_combined, Supports(), False, torch.device("cpu"))
     assert ours.examine(case, Depth.FULL).fault is None

@@ -54,7 +54,7 @@ def test_an_error_names_the_argument(name, spoil, error, words):
     [
         ({"A": torch.ones(4, device="meta")}, "A is on meta, but x is on cpu"),
         ({"B": torch.ones(2, 70, 3, 6).bfloat16()}, "B has 3 groups, which does not divide x's 4 heads"),
-        ({"C": torch.ones(2, 70, 2, 6)}, "C has dtype torch.float32; it must be torch.bfloat16"),
+        ({"C": torch.ones(2, 70, 2, 6).double()}, "C has dtype torch.float64; it must be torch.bfloat16"),
         ({"dt": torch.ones(2, 69, 4)}, r"dt has shape \(2, 69, 4\); it must be \(batch=2, length=70, heads=4\)"),
         ({"seq_idx": torch.zeros(2, 70)}, "seq_idx has dtype torch.float32"),
         ({"chunk_size": 0}, "chunk_size is 0"),
@@ -152,3 +152,10 @@ def test_a_call_on_a_cpu_imports_no_peer_no_test_tool_and_no_cutile():
     loaded = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
     assert "mambatile.ssd.torch_backend" in loaded
     assert not loaded & {"cuda.tile", "triton", "mamba_ssm", "tilegym", "pytest", "hypothesis", "mambatile_reference"}
+
+
+def test_B_in_a_wider_dtype_than_x_keeps_its_range():
+    inputs = inputs_of("b1-l8-h1-p2-n2-fp16-slow")
+    inputs |= {"B": inputs["B"].float() * 2.0**20, "C": inputs["C"].float() * 2.0**-20}
+    out, _ = forward(**inputs)
+    torch.testing.assert_close(out, scanned(inputs)[0].half())

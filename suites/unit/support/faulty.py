@@ -1,6 +1,7 @@
 """Implementations for `--impl faulty:NAME`: each is sound but for one planted fault."""
 
 import os
+import signal
 import time
 
 import torch
@@ -150,3 +151,7 @@ def refuses_16_bits_and_gates(**inputs):
     if inputs["x"].itemsize == 2 or "z" in inputs:
         raise NotImplementedError("float32 with no gate")
     return sound(**inputs)
+
+
+def is_killed(**inputs):
+    os.kill(os.getpid(), signal.SIGKILL)

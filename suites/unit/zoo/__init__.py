@@ -5,10 +5,11 @@
 
 from pathlib import Path
 
-from zoo import backward_edits
-from zoo.faults import FAULTS, GATE, SOFTPLUS, START, SUM
+from zoo import backward_edits, faults, production
+from zoo.faults import GATE, SOFTPLUS, START, SUM
 from zoo.others import OTHERS
 
+FAULTS = faults.FAULTS | production.FAULTS
 OPERAND = "def operand(tensor, like):\n    return tensor"
 SOUND_EDITS = {
     "plain_chunks": (),

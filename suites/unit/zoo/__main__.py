@@ -10,22 +10,28 @@ from mambatile_suites.check.examine import Depth, Examiner, Outcome
 from mambatile_suites.check.plan import MOST_DRAWS, draw
 from mambatile_suites.core import registry
 from mambatile_suites.core.kept import REGRESSIONS, read_kept
-from mambatile_suites.core.supports import Supports
+from mambatile_suites.core.supports import declared_by
 
 # For each operator: the faulty and the sound.
 ANIMALS = {"scan": (zoo.FAULTS, zoo.SOUND), "grad": (zoo.GRADIENT_FAULTS, zoo.SOUND_GRADIENTS)}
+
+
+def examiner(function):
+    return Examiner(function, declared_by(function), True, torch.device("cpu"))
 
 
 def is_right(operator, seed):
     faulty, sound = ANIMALS[operator.name]
     kept = [case for case in read_kept(REGRESSIONS) if type(case) is operator.case]
     cases = [*operator.fixed, *kept, *draw(operator, MOST_DRAWS, seed)]
-    passing = {name: Examiner(getattr(zoo, name), Supports(), True, torch.device("cpu")) for name in [*faulty, *sound]}
+    depths = dict.fromkeys(operator.covering(), Depth.ONE_CALL)
+    cases += depths
+    passing = {name: examiner(getattr(zoo, name)) for name in [*faulty, *sound]}
     seconds = dict.fromkeys(passing, 0.0)
     for number, case in enumerate(cases, 1):
         for name in list(passing):
             start = time.process_time()
-            found = passing[name].examine(case, Depth.FULL)
+            found = passing[name].examine(case, depths.get(case, Depth.FULL))
             seconds[name] += time.process_time() - start
             if found.fault or found.outcome is Outcome.NO_GRADIENTS:
                 del passing[name]

@@ -6,6 +6,8 @@ import math
 import torch
 import torch.nn.functional as F
 
+from mambatile_suites.testing import supports
+
 
 def by_sequence(scan, dtype):
     """Runs `scan(x, d, a, B, C, state) -> (y, state)` on each sequence alone. a is A * d, and heads come first."""
@@ -69,6 +71,6 @@ def _by_halves(x, d, a, B, C, state):
 OTHERS = {
     "token_by_token": by_sequence(_token_by_token, torch.float32),
     "token_by_token_in_float64": by_sequence(_token_by_token, torch.float64),
-    "as_attention": by_sequence(_as_attention, torch.float32),
+    "as_attention": supports(length=range(1, 8201))(by_sequence(_as_attention, torch.float32)),  # for its memory
     "by_halves": by_sequence(_by_halves, torch.float32),
 }

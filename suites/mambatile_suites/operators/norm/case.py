@@ -1,17 +1,19 @@
 """The cases of the norm and of its gradients, and their inputs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import torch
 from hypothesis import strategies as st
 from torch import Tensor
 
 from mambatile_suites.core import views
-from mambatile_suites.core.case import DTYPES, NamedCase
-from mambatile_suites.core.inputs import Draws, Inputs
+from mambatile_suites.core.case import DTYPES, NamedCase, described_mixes
+from mambatile_suites.core.inputs import Draws, Inputs, mixed
 from mambatile_suites.core.operator import option_sets
+
+MIXES: dict[str, tuple[str, ...]] = {f"mix{name}": (name,) for name in ("weight", "bias", "z")}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +27,8 @@ class NormCase(NamedCase):
         "heads": "x is (rows, groups, width), and all groups share one weight, as attention's heads do",
         "shared": "x is (rows, groups * width), and all groups share one weight",
         "weight32": "the weight and the bias in float32",
+        **described_mixes(MIXES),
+        "bigeps": "an eps of 0.25, not 1e-5",
         "scaled": "each group has a scale of its own, from far below eps to past the root of float16's range, or zero",
         "sliced": "x and z are slices of one projection",
         "strided": "no tensor has a stride of 1",
@@ -32,13 +36,21 @@ class NormCase(NamedCase):
         "cropped": "each tensor is a corner of a larger one",
         "misaligned": "no tensor starts at a multiple of 16 bytes",
     }
-    EXCLUSIVE = (("z", "zlast"), ("heads", "shared"), ("sliced", *views.BY_OPTION))
+    EXCLUSIVE = (("z", "zlast"), ("heads", "shared"), ("sliced", *views.BY_OPTION), tuple(MIXES))
+    MIXES = MIXES
     SCALE = "rows"
     EXAMPLE = "norm-r2048-w5120-bf16-z"
 
     rows: int
     groups: int = 1
     width: int  # of one group
+
+    def with_other_scalars(self) -> Iterator[Self]:
+        yield self.toggled("bigeps")
+        if self.options & {"z", "zlast"}:
+            yield self.toggled("z").toggled("zlast")
+        if self.groups > 1 and self.options.isdisjoint({"heads", "shared"}):
+            yield self.but(groups=1, width=self.groups * self.width)
 
 
 def layout_of(case: NormCase) -> Callable[[Tensor, bool], Tensor]:
@@ -55,14 +67,18 @@ def make_inputs(case: NormCase, device: torch.device) -> Inputs:
     if "scaled" in options:
         power = 10 * draws.uniform("scale", *sizes[:2], 1) - 7
         x = x * torch.where(power > -6, 10**power, 0)
-    pair = [lay_out((each if "heads" in options else each.flatten(1)).to(device, dtype), misaligned) for each in (x, z)]
-    x, z = views.slices(pair, misaligned, leading=1) if "sliced" in options else pair
+    x, z = ((each if "heads" in options else each.flatten(1)).to(device, dtype) for each in (x, z))
+    x, z = lay_out(x, misaligned), lay_out(mixed("z", z, case), misaligned)
+    if "sliced" in options and z.dtype == dtype:
+        x, z = views.slices([x, z], misaligned, leading=1)
 
     def per_channel(name: str) -> Tensor:
         values = draws.normal(name, case.width * (1 if options & {"heads", "shared"} else case.groups))
-        return lay_out(values.to(device, torch.float32 if "weight32" in options else dtype), misaligned)
+        return lay_out(
+            mixed(name, values.to(device, torch.float32 if "weight32" in options else dtype), case), misaligned
+        )
 
-    inputs: Inputs = {"x": x, "weight": per_channel("weight"), "eps": 1e-5}
+    inputs: Inputs = {"x": x, "weight": per_channel("weight"), "eps": 0.25 if "bigeps" in options else 1e-5}
     inputs["bias"] = per_channel("bias") if "bias" in options else None
     if options & {"z", "zlast"}:
         inputs |= {"z": z, "norm_before_gate": "zlast" in options}

@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from mambatile_reference.norm import norm
-from mambatile_suites.core.bounds import Compared, Expected, Judgement, judge_blocks, precision_of, unlike
+from mambatile_suites.core.bounds import Compared, Expected, Judgement, coarsest, judge_blocks, precision_of, unlike
 from mambatile_suites.core.inputs import Inputs
 
 OUT, AXES = "The output", ("row", "channel", "group", "")
@@ -28,7 +28,9 @@ class NormExpectation:
             magnitude = (exact - offset).abs() + offset.abs()
         exact, magnitude, one = by_group(exact, self.width), by_group(magnitude, self.width), exact.new_ones(())
         self.block = Expected(OUT, AXES, exact, magnitude, magnitude, one, 0 * one)
-        self.precision = precision_of(self.x.dtype, False)
+        self.precision = coarsest(
+            precision_of(inputs[name].dtype, False) for name in "xz" if inputs.get(name) is not None
+        )
 
     def judge(self, result: Any, tf32: bool, other: Any = None, widen: float = 1) -> Judgement:
         if fault := unlike(OUT, result, self.x):

@@ -4,9 +4,10 @@ from contextlib import nullcontext
 from functools import partial
 
 from mambatile_reference.peers import inductor, mamba_serving
+from mambatile_suites.core.coverage import Coverage
 from mambatile_suites.core.implementation import Implementation, Role, without_matmuls
 from mambatile_suites.core.operator import Operator
-from mambatile_suites.operators.norm.case import NormCase, NormGradCase, drawn, make_grad_inputs, make_inputs
+from mambatile_suites.operators.norm.case import MIXES, NormCase, NormGradCase, drawn, make_grad_inputs, make_inputs
 from mambatile_suites.operators.norm.expectation import NormExpectation
 from mambatile_suites.operators.norm.grad_expectation import HARNESS, NormGradExpectation
 
@@ -18,6 +19,17 @@ INDUCTOR = Implementation(
 
 def _cases(*names: str) -> list[NormCase]:
     return [(NormGradCase if name.startswith(NormGradCase.PREFIX) else NormCase).parse(name) for name in names]
+
+
+def _coverage(kind: type[NormCase]) -> Coverage[NormCase]:
+    return Coverage(
+        kind=kind,
+        shapes=("w1536", "w5120", "g8-w1024", "g32-w128-heads"),  # those of the grids
+        factors=(("r1", "r7"), ("", "z", "zlast"), *(("", word) for word in ("bias", "weight32", "bigeps", "sliced"))),
+        base="r3-z-bias",
+        extras=(*MIXES, "scaled", "strided", "permuted", "cropped", "misaligned"),
+        edges=("r33000-w4-fp32-z-bias", "r2-g300-w4-fp16-z-bias", "r3-g8-w1024-bf16-z-shared"),
+    )
 
 
 OPERATOR = Operator(
@@ -38,6 +50,7 @@ OPERATOR = Operator(
         "norm-r3-g3-w77-fp32-z-bias-shared-scaled-strided-misaligned",
         "norm-r2-w16500-fp16-zlast-bias",
     ),
+    coverage=_coverage(NormCase),
     large=_cases("norm-r4099-w5120-bf16-z-scaled-sliced", "norm-r4099-g8-w128-bf16-heads-scaled-sliced"),
     features={"several groups": lambda case: case.groups > 1, "a partial tile": lambda case: case.width % 16 > 0},
     grids={
@@ -74,6 +87,7 @@ OPERATOR = Operator(
         "normgrad-r37-g5-w24-fp32-zlast-permuted-s1",
         "normgrad-r9-g2-w8200-fp32-zlast-bias",
     ),
+    coverage=_coverage(NormGradCase),
     large=_cases(
         "normgrad-r4099-w5120-bf16-z-weight32-scaled-sliced", "normgrad-r4099-g8-w128-bf16-heads-scaled-sliced"
     ),

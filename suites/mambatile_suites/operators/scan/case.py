@@ -5,11 +5,23 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
-from mambatile_suites.core.case import NamedCase
+from mambatile_suites.core.case import MIXED, NamedCase, described_mixes
 from mambatile_suites.core.supports import Supports, known_name
 
 DECAYS = ("slow", "none", "fast", "extreme", "mixed")
 PUBLISHED = "published"  # the announcement's own recipe, whose decay is fast
+MIXES = {
+    "mixdt": ("dt",),
+    "mixA": ("A",),
+    "mixB": ("B",),
+    "mixC": ("C",),
+    "mixBC": ("B", "C"),
+    "mixD": ("D",),
+    "mixz": ("z",),
+    "mixbias": ("dt_bias",),
+    "mixinit": ("initial_states",),
+    "mixcu": ("cu_seqlens",),
+}
 OPTIONS = {
     "D": "D per head",
     "Dp": "D per head and channel",
@@ -23,6 +35,7 @@ OPTIONS = {
     "nofinal": "return_final_states is off",
     "dt32": "dt in float32",
     "narrow": "D, dt_bias and initial_states in x's dtype",
+    **described_mixes(MIXES),
     "sliced": "x, B and C are slices of one projection",
     "proj": "z, x, B, C and dt are slices of one projection",
     "wide": "x, B, C, z and dt are slices of a projection so wide that their offsets pass 2^31",
@@ -42,13 +55,17 @@ OPTIONS = {
     "packed": "seq_idx",
     "varlen": "cu_seqlens and return_varlen_states",
     "int64": "seq_idx and cu_seqlens in int64",
+    "falling": "after sequence 0, the labels of seq_idx fall",
+    "padded": "the last quarter of each row is padding, which has a seq_idx of -1",
+    "early": "cu_seqlens ends before the last sequence",
     "stream": "the call runs on a stream of its own",
     "graph": "the call is captured in a CUDA graph",
 }
 LIMITS = ("limit", "floor", "cap")
 LAYOUTS = ("sliced", "proj", "wide", "strided", "permuted", "cropped")
 RANGES = ("faint", "big", "bigstep", "biggate")
-NEEDS = {"varlen": "packed", "int64": "packed", "biggate": "z"}
+NEEDS = dict.fromkeys(("varlen", "int64", "falling", "padded"), "packed")
+NEEDS |= {"early": "varlen", "mixcu": "varlen", "biggate": "z"}
 # Other names by which a declaration can speak of options: first those that are arguments, then the rest.
 ARGUMENTS = {
     "D": ("D",),
@@ -99,8 +116,16 @@ class Case(NamedCase):
     SIZES = SIZES
     WORDS: ClassVar = NamedCase.WORDS | {"decay": (*DECAYS, PUBLISHED)}
     OPTIONS = OPTIONS
-    EXCLUSIVE: ClassVar[tuple[tuple[str, ...], ...]] = (("D", "Dp"), LIMITS, LAYOUTS, RANGES, ("stream", "graph"))
+    EXCLUSIVE: ClassVar[tuple[tuple[str, ...], ...]] = (
+        ("D", "Dp"),
+        LIMITS,
+        LAYOUTS,
+        RANGES,
+        tuple(MIXES),
+        ("stream", "graph"),
+    )
     ARGUMENTS = ARGUMENTS
+    MIXES = MIXES
     KINDS = KINDS
     HINTS = ("chunk_size",)
     ALIASES: ClassVar = {"seqlen": "length", "nheads": "heads", "ngroups": "groups", "d_state": "dstate"}
@@ -141,15 +166,27 @@ class Case(NamedCase):
 
     def but(self, **changes: Any) -> Self:
         case = replace(self, **changes)
-        options = {option for option in case.options if NEEDS.get(option, option) in case.options}
+        options = set(case.options)
         options -= {"varlen"} if case.batch > 1 else set()
         options -= {"faint"} if case.dtype == "fp16" else set()
+        for option, need in NEEDS.items():
+            options -= set() if need in options else {option}
         packed = "packed" in options
         cuts = tuple(cut for cut in case.cuts if packed and cut <= case.length)
         return replace(case, options=frozenset(options), cuts=cuts, sequences=case.sequences * packed)
 
     def narrowed(self, declared: Supports) -> Self:
-        return self if declared.final_states else self.but(options=self.options | {"nofinal"})
+        case = super().narrowed(declared)
+        if declared.excluded(type(self)).issuperset(LIMITS):  # with no dt_limit, nothing clamps a step
+            case = case.but(options=case.options - {"negative"})
+        return case if declared.final_states else case.but(options=case.options | {"nofinal"})
+
+    def with_other_scalars(self) -> Iterator[Self]:
+        yield self.toggled("softplus")
+        yield self.but(options=self.options.difference(LIMITS) | {"cap" if "limit" in self.options else "limit"})
+        yield self.but(chunk_size=64 if self.chunk_size == 128 else 128)
+        yield self.toggled("nofinal")
+        yield self.toggled("varlen")
 
     def obeys(self, declared: Supports) -> bool:
         return not (declared.whole_chunks and self.length % self.chunk_size)
@@ -161,7 +198,7 @@ class Case(NamedCase):
 
     @classmethod
     def declarable(cls) -> dict[str, tuple[str, ...]]:
-        return {option: (option,) for option in OPTIONS | GRAD_OPTIONS} | ARGUMENTS | GRAD_KINDS
+        return {option: (option,) for option in OPTIONS | GRAD_OPTIONS} | ARGUMENTS | GRAD_KINDS | {MIXED: tuple(MIXES)}
 
     def simpler(self) -> Iterator[Self]:
         yield self.but(chunk_size=Case.chunk_size)  # which the name leaves out

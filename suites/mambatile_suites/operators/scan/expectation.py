@@ -87,8 +87,13 @@ def precision_of_call(inputs: Inputs, tf32: bool) -> Precision:
 
 
 def padding_of(inputs: Inputs) -> Tensor | None:
-    """Return (batch, length, 1, 1), true where seq_idx is negative. Results there are unspecified."""
-    return None if inputs.get("seq_idx") is None else (inputs["seq_idx"] < 0)[..., None, None]
+    """Return (batch, length, 1, 1), true where seq_idx is negative or cu_seqlens has ended. It is not judged."""
+    if inputs.get("seq_idx") is None:
+        return None
+    padding: Tensor = inputs["seq_idx"] < 0
+    if inputs.get("return_varlen_states"):
+        padding |= torch.arange(padding.shape[1], device=padding.device) >= inputs["cu_seqlens"][-1]
+    return padding[..., None, None]
 
 
 def forms_of(inputs: Inputs) -> Forms:

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable
 
 from mambatile_suites.operators.scan.case import ARGUMENTS, Case
+from mambatile_suites.operators.scan.coverage import HEAD_SHAPES
 from mambatile_suites.operators.scan.inputs import cuts_of
 
 
@@ -114,6 +115,10 @@ def _alone(*words: str) -> Feature:
     return lambda case: case.options & ARGUMENT_WORDS == set(words)
 
 
+def _head(shape: str) -> Feature:
+    return lambda case: shape == f"p{case.headdim}-n{case.dstate}"
+
+
 FEATURES: dict[str, Feature] = {
     "one token": lambda case: case.length == 1,
     "length before an edge": _length(-1),
@@ -139,6 +144,11 @@ FEATURES: dict[str, Feature] = {
     "cut after an edge": _cut(1),
     "empty sequence": _sequence(0),
     "one-token sequence": _sequence(1),
+    "over 256 heads": lambda case: case.heads > 256,
+    "over 256 rows": lambda case: case.batch > 256,
+    "over 512 sequences": lambda case: case.sequences > 512,
+    "32K tokens": lambda case: case.length >= 2**15,
+    **{f"model head {shape}": _head(shape) for shape in HEAD_SHAPES},
     "over 2^31 elements": lambda case: case.batch * case.length * case.heads * case.headdim > 2**31,
     "512K tokens": lambda case: case.length >= 2**19,
     "batch x heads over 65535": lambda case: case.batch * case.heads > 65535,

@@ -10,19 +10,31 @@ from mambatile_suites.operators.scan.case import (
     DIFFERENTIABLE,
     GRAD_KINDS,
     GRAD_OPTIONS,
+    NEEDS,
     RANGES,
     SOURCES,
     Case,
 )
+
+SHARED_COTANGENTS = ("dysummed", "dyexpanded")  # which cannot be zero in the padding alone
 
 
 @dataclass(frozen=True, kw_only=True)
 class GradCase(Case):
     PREFIX = "grad"
     # mamba_ssm has no backward pass for a call that returns the sequences' states.
-    OPTIONS: ClassVar = {word: meaning for word, meaning in Case.OPTIONS.items() if word != "varlen"}
+    OPTIONS: ClassVar = {
+        word: meaning for word, meaning in Case.OPTIONS.items() if "varlen" not in (word, NEEDS.get(word))
+    }
     OPTIONS |= GRAD_OPTIONS
-    EXCLUSIVE = (*Case.EXCLUSIVE, ("nofinal", *SOURCES), tuple(COTANGENT_LAYOUTS), (*RANGES, "longsteps"))
+    EXCLUSIVE = (
+        *Case.EXCLUSIVE,
+        ("nofinal", *SOURCES),
+        tuple(COTANGENT_LAYOUTS),
+        (*RANGES, "longsteps"),
+        ("padded", "stateonly"),
+        ("padded", *SHARED_COTANGENTS),
+    )
     KINDS = GRAD_KINDS
     EXAMPLE = "grad-b2-l300-h4-g2-p64-n128-bf16-slow-D-init-s1"
 
@@ -47,9 +59,11 @@ class GradCase(Case):
         return super().flaw()
 
     def but(self, **changes: Any) -> Self:
+        changes["options"] = changes.get("options", self.options) - {"varlen"}
         case = super().but(**changes)
         only = tuple(name for name in case.differentiable if name in case.only)
-        options = case.options - {"varlen", *(SOURCES if "nofinal" in case.options else ())}
+        options = case.options.difference(SOURCES if "nofinal" in case.options else ())
+        options -= set() if options.isdisjoint({"stateonly", *SHARED_COTANGENTS}) else {"padded"}
         return replace(case, options=options, only=() if only == case.differentiable else only)
 
     def narrowed(self, declared: Supports) -> Self:

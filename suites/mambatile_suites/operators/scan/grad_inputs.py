@@ -51,6 +51,10 @@ def make_inputs(case: GradCase, device: torch.device | str) -> Inputs:
         if (tensor := (inputs | cotangents).get(name)) is not None:
             for sizes in (tensor.shape, (*tensor.shape[:3], 1)):
                 tensor.masked_fill_((draws.uniform(f"zeros of {name}", *sizes) < ZEROS).to(x.device), 0)
+    if "padded" in options:  # no loss looks at padding, or at a state that has passed through it
+        padding = (inputs["seq_idx"] < 0)[..., None, None]
+        for name, tensor in cotangents.items():
+            tensor.masked_fill_(padding if name == "dout" else padding[:, -1:], 0)
     laid = {name: _laid_out(tensor, case) for name, tensor in cotangents.items()}
     return scan_inputs.laid_out(inputs, case) | laid | {WANTED: case.wanted}
 

@@ -29,7 +29,7 @@ from mambatile_suites.operators.scan.known_faults import KNOWN
 FUNCTION = "mamba_chunk_scan_combined"
 TILEGYM_SUPPORTS = supports(
     options=["D", "initial_states"],
-    without=["negative"],  # it has no dt_limit
+    without=["mixed_dtypes"],
     heads=range(4, 2**16, 4),
     headdim=[16, 32, 64, 128, 192, 256],
     dstate=range(16, 2**16, 16),

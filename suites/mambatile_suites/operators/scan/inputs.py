@@ -10,8 +10,9 @@ from torch.nn.functional import silu, softplus
 from mambatile.ssd.problem import Shape
 from mambatile_suites.core import views
 from mambatile_suites.core.case import DTYPES
-from mambatile_suites.core.inputs import Draws
+from mambatile_suites.core.inputs import Draws, mixed
 from mambatile_suites.core.inputs import Inputs as Inputs
+from mambatile_suites.core.storage import tensors_of
 from mambatile_suites.operators.scan.case import LIMITS, PUBLISHED, Case
 
 # For each regime: the range of a head's typical step, and of its -A. Both are drawn log-uniformly.
@@ -33,7 +34,8 @@ EXPANDED_AXES = (  # for even seeds, and for odd ones
 
 def shape_of(case: Case) -> Shape:
     sizes = (case.batch, case.length, case.heads, case.groups, case.headdim, case.dstate)
-    return Shape(*sizes, getattr(torch, DTYPES[case.dtype]), "z" in case.options, case.chunk_size)
+    dtype = case.dtype if case.options.isdisjoint({"mixB", "mixC", "mixBC"}) else "fp32"  # that the kernels run in
+    return Shape(*sizes, getattr(torch, DTYPES[dtype]), "z" in case.options, case.chunk_size)
 
 
 def cuts_of(case: Case, row: int = 0) -> list[int]:
@@ -41,10 +43,17 @@ def cuts_of(case: Case, row: int = 0) -> list[int]:
     if "packed" not in case.options:
         return []
     row *= "expanded" not in case.options
+    end = _end_of(case, row)
     if case.cuts:
-        return [min(cut + row, case.length) for cut in case.cuts]
+        return [min(cut + row, end) for cut in case.cuts]
     chance = random.Random(f"{case.seed} {row}")
-    return sorted(1 + int(chance.random() * case.length) for _ in range((case.sequences or SEQUENCES) - 1))
+    return sorted(1 + int(chance.random() * end) for _ in range((case.sequences or SEQUENCES) - 1))
+
+
+def _end_of(case: Case, row: int) -> int:
+    """Return the token at which a row's padding starts. Each further row has one token less of it."""
+    row *= "expanded" not in case.options
+    return min(case.length, max(1, case.length * 3 // 4) + row) if "padded" in case.options else case.length
 
 
 def make_inputs(case: Case, device: torch.device | str) -> Inputs:
@@ -53,7 +62,7 @@ def make_inputs(case: Case, device: torch.device | str) -> Inputs:
 
 def values_of(case: Case, device: torch.device | str) -> Inputs:
     """Each tensor in memory of its own."""
-    device, options, dtype = torch.device(device), case.options, shape_of(case).dtype
+    device, options, dtype = torch.device(device), case.options, getattr(torch, DTYPES[case.dtype])
     tokens, head = (case.batch, case.length), (case.heads, case.headdim)
     draws, scales = Draws(case.seed, device, math.prod(tokens + head)), _scales(case)
     small = dtype if "narrow" in options else torch.float32
@@ -72,9 +81,11 @@ def values_of(case: Case, device: torch.device | str) -> Inputs:
     inputs |= {"x": activation("x", *head), "chunk_size": case.chunk_size}
     step, A = _steps_and_rates(case, draws)
     step, inputs["A"] = step * scales.get("dt", 1), A.to(device) / scales.get("dt", 1)
-    if not options.isdisjoint(LIMITS) and device.type != "meta":
+    if not options.isdisjoint(LIMITS):
         ordered = step.flatten().clamp(min=0).sort().values
-        low, high = (ordered[len(ordered) * quarters // 4].item() for quarters in (1, 3))
+        low, high = (
+            quarters / 4 if step.is_meta else ordered[len(ordered) * quarters // 4].item() for quarters in (1, 3)
+        )
         inputs["dt_limit"] = (0.0 if "cap" in options else low, math.inf if "floor" in options else high)
     if "softplus" in options:
         inputs["dt_softplus"] = True
@@ -94,7 +105,16 @@ def values_of(case: Case, device: torch.device | str) -> Inputs:
         inputs["initial_states"] = initial.to(device, small)
     if "packed" in options:
         inputs |= _sequences(case, device)
+    inputs |= {name: mixed(name, tensor, case) for name, tensor in tensors_of(inputs).items()}
+    if "bias" in options and options.isdisjoint({"softplus", "negative"}):
+        inputs["dt"] = _not_below(inputs["dt"], -inputs["dt_bias"].float())
     return inputs | {"return_final_states": "nofinal" not in options}
+
+
+def _not_below(dt: Tensor, least: Tensor) -> Tensor:
+    """Raise each dt that rounding has put below `least`, so that no step is negative before the clamp."""
+    form = torch.finfo(dt.dtype)
+    return torch.where(dt.float() < least, (least + form.eps * (least.abs() + form.tiny)).to(dt.dtype), dt)
 
 
 def _scales(case: Case) -> dict[str, float]:
@@ -142,16 +162,21 @@ def _sequences(case: Case, device: torch.device) -> Inputs:
     dtype = torch.int64 if "int64" in case.options else torch.int32
     cuts = torch.tensor([cuts_of(case, row) for row in range(case.batch)], dtype=torch.int64)
     labels = torch.searchsorted(cuts, torch.arange(case.length).repeat(case.batch, 1), right=True)
+    if "falling" in case.options:
+        labels = torch.where(labels > 0, cuts.shape[1] + 1 - labels, 0)
+    if "padded" in case.options:
+        labels[torch.arange(case.length) >= torch.tensor([[_end_of(case, row)] for row in range(case.batch)])] = -1
     inputs: Inputs = {"seq_idx": labels.to(device, dtype)}
     if "varlen" in case.options:
-        ends = torch.tensor([0, *cuts_of(case), case.length])
-        inputs |= {"cu_seqlens": ends.to(device, dtype), "return_varlen_states": True}
+        ends = [0, *cuts_of(case), _end_of(case, 0)]
+        ends = ends[:-1] if "early" in case.options and len(ends) > 2 else ends
+        inputs |= {"cu_seqlens": torch.tensor(ends).to(device, dtype), "return_varlen_states": True}
     return inputs
 
 
 def laid_out(inputs: Inputs, case: Case) -> Inputs:
     options, misaligned = case.options, "misaligned" in case.options
-    tensors = {name: value for name, value in inputs.items() if isinstance(value, Tensor)}
+    tensors = tensors_of(inputs)
     view = next((view for option, view in views.BY_OPTION.items() if option in options), views.contiguous)
     shared = next((names for option, names in PROJECTIONS.items() if option in options), ())
     shared = tuple(name for name in shared if name in tensors and tensors[name].dtype == inputs["x"].dtype)

@@ -15,7 +15,7 @@ def _overflows(case: Case) -> bool:
 
 
 def _starts_from_a_state_and_ends_early(case: Case) -> bool:
-    return case.options >= {"init", "varlen"} and 0 < [*cuts_of(case), case.length][0] <= case.chunk_size
+    return case.options >= {"init", "packed"} and 0 < [*cuts_of(case), case.length][0] <= max(case.chunk_size, 128)
 
 
 def _differentiates_with_a_strided_D(case: Case) -> bool:

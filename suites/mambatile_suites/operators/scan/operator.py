@@ -4,6 +4,7 @@ import math
 
 from mambatile_suites.core.operator import Operator, Tuning
 from mambatile_suites.operators.scan import (
+    coverage,
     fixed,
     grad_fixed,
     grad_inputs,
@@ -27,6 +28,7 @@ OPERATOR = Operator(
     make_inputs=inputs.make_inputs,
     expect=Expectation,
     fixed=fixed.FIXED,
+    coverage=coverage.SCAN,
     drawn=strategies.cases,
     large=fixed.LARGE,
     implementations=implementations(gradients=False),
@@ -45,6 +47,7 @@ OPERATOR = Operator(
     make_inputs=grad_inputs.make_inputs,
     expect=GradientExpectation,
     fixed=grad_fixed.FIXED,
+    coverage=coverage.GRADIENTS,
     drawn=strategies.grad_cases,
     large=grad_fixed.LARGE,
     implementations=implementations(gradients=True),

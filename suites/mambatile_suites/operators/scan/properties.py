@@ -41,7 +41,8 @@ def continued(trial: Trial[Case]) -> Judgement | None:
     first, state = _call(trial, _piece(inputs, slice(None), slice(cut)))
     rest = _piece(inputs, slice(None), slice(cut, None)) | {"initial_states": state}
     if "seq_idx" in rest:  # the state belongs to sequence 0
-        rest["seq_idx"] -= inputs["seq_idx"][:, cut - 1 : cut]
+        labels = (inputs["seq_idx"][:, cut - 1 :].diff() != 0).cumsum(1, dtype=rest["seq_idx"].dtype)
+        rest["seq_idx"] = labels.masked_fill(rest["seq_idx"] < 0, -1)
     second, state = _call(trial, rest)
     result = trial.expectation.spliced(trial.result, OUT, ..., torch.cat([first, second], dim=1))
     if STATE in trial.expectation.forms:

@@ -1,20 +1,24 @@
 """The cases of the decode step, and their inputs."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import torch
 from hypothesis import strategies as st
 from torch import Tensor
 
 from mambatile_suites.core import views
-from mambatile_suites.core.case import DTYPES, NamedCase
-from mambatile_suites.core.inputs import Draws, Inputs
+from mambatile_suites.core.case import DTYPES, NamedCase, described_mixes
+from mambatile_suites.core.inputs import Draws, Inputs, mixed
 from mambatile_suites.core.operator import option_sets
 
 STATES = {"statebf16": torch.bfloat16, "statefp16": torch.float16}
 LAYOUTS = ("sliced", *views.BY_OPTION)
+MIXES: dict[str, tuple[str, ...]] = {
+    f"mix{name.removeprefix('dt_')}": (name,) for name in ("dt", "A", "B", "C", "D", "z", "dt_bias")
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,13 +38,15 @@ class StepCase(NamedCase):
         "pool": "state_batch_indices picks from more slots than rows, and marks every third row as padding",
         "int64": "state_batch_indices in int64",
         "narrow": "D and dt_bias in x's dtype",
+        **described_mixes(MIXES),
         "sliced": "x, B and C are slices of one projection",
         "strided": "no tensor has a stride of 1",
         "permuted": "axis 1 is innermost",
         "cropped": "each tensor is a corner of a larger one",
         "misaligned": "no tensor starts at a multiple of 16 bytes",
     }
-    EXCLUSIVE = (tuple(STATES), ("D", "Dp"), ("indexed", "pool"), LAYOUTS)
+    EXCLUSIVE = (tuple(STATES), ("D", "Dp"), ("indexed", "pool"), LAYOUTS, tuple(MIXES))
+    MIXES = MIXES
     SCALE = "batch"
     EXAMPLE = "step-b16-h80-n128-bf16-D-bias-softplus"
 
@@ -55,6 +61,9 @@ class StepCase(NamedCase):
             return f"has {self.groups} groups, which does not divide its {self.heads} heads"
         return super().flaw()
 
+    def with_other_scalars(self) -> Iterator[Self]:
+        yield self.toggled("softplus")
+
 
 def make_inputs(case: StepCase, device: torch.device) -> Inputs:
     options, dtype = case.options, getattr(torch, DTYPES[case.dtype])
@@ -64,8 +73,8 @@ def make_inputs(case: StepCase, device: torch.device) -> Inputs:
     lay_out = next((view for word, view in views.BY_OPTION.items() if word in options), views.contiguous)
     small = dtype if "narrow" in options else torch.float32
 
-    def placed(values: Tensor, dtype: torch.dtype) -> Tensor:
-        return lay_out(values.to(device, dtype), "misaligned" in options)
+    def placed(values: Tensor, dtype: torch.dtype, name: str = "") -> Tensor:
+        return lay_out(mixed(name, values.to(device, dtype), case), "misaligned" in options)
 
     def between(name: str, low: float, high: float, *sizes: int) -> Tensor:
         return low * (high / low) ** draws.uniform(name, *sizes)
@@ -73,25 +82,25 @@ def make_inputs(case: StepCase, device: torch.device) -> Inputs:
     kept = next((STATES[word] for word in STATES if word in options), torch.float32)
     inputs: Inputs = {"state": placed(draws.normal("state", slots, *head, case.dstate), kept)}
     sizes = {"x": head, "B": (case.groups, case.dstate), "C": (case.groups, case.dstate)}
-    tokens = [placed(draws.normal(name, batch, *each), dtype) for name, each in sizes.items()]
+    inputs |= {name: placed(draws.normal(name, batch, *each), dtype, name) for name, each in sizes.items()}
     if "sliced" in options:
-        tokens = views.slices(tokens, "misaligned" in options, leading=1)
-    inputs |= zip(sizes, tokens, strict=True)
+        shared = {name: inputs[name] for name in sizes if inputs[name].dtype == dtype}
+        inputs |= zip(shared, views.slices([*shared.values()], "misaligned" in options, leading=1), strict=True)
 
     # From steps that keep nearly all of the state to steps that keep none of it.
     own = (case.headdim, case.dstate) if "untied" in options else (1, 1)
     step = between("dt", 1e-4, 3.0, batch, heads, own[0])
-    inputs["A"] = placed(-between("A", 1e-2, 100.0, heads, *own), torch.float32).expand(*head, case.dstate)
+    inputs["A"] = placed(-between("A", 1e-2, 100.0, heads, *own), torch.float32, "A").expand(*head, case.dstate)
     if "softplus" in options:
         inputs["dt_softplus"], step = True, step + torch.log(-torch.expm1(-step))
     if "bias" in options:
         bias = draws.normal("dt_bias", heads, own[0]) * (1 if "softplus" in options else 1e-2)
-        inputs["dt_bias"], step = placed(bias, small).expand(head), step - bias
-    inputs["dt"] = placed(step, dtype).expand(batch, *head)
+        inputs["dt_bias"], step = placed(bias, small, "dt_bias").expand(head), step - bias
+    inputs["dt"] = placed(step, dtype, "dt").expand(batch, *head)
     if options & {"D", "Dp"}:
-        inputs["D"] = placed(draws.normal("D", heads, case.headdim if "Dp" in options else 1), small).expand(head)
+        inputs["D"] = placed(draws.normal("D", heads, case.headdim if "Dp" in options else 1), small, "D").expand(head)
     if "z" in options:
-        inputs["z"] = placed(draws.normal("z", batch, *head), dtype)
+        inputs["z"] = placed(draws.normal("z", batch, *head), dtype, "z")
     if options & {"indexed", "pool"}:
         chosen = draws.uniform("slots", slots).argsort()[:batch]
         if "pool" in options:

@@ -46,6 +46,12 @@ def _blocks(inputs: Inputs, rows: Tensor, slots: Tensor) -> list[Expected]:
     return [out, Expected("The state", ("row", "channel", "head", "dstate"), exact, size, size, floor, zero)]
 
 
+def padding_is_zero(inputs: Inputs, result: tuple[Tensor, Tensor]) -> str | None:
+    if "state_batch_indices" in inputs and (count := int((result[0][inputs["state_batch_indices"] < 0] != 0).sum())):
+        return f"The output of padding rows is not zero, in {count} elements."
+    return None
+
+
 class StepExpectation:
     """Each result is held to its own dtype: a float32 state may lose nothing to a bfloat16 x."""
 
@@ -54,23 +60,19 @@ class StepExpectation:
         slots = inputs.get("state_batch_indices", torch.arange(len(self.x), device=self.x.device)).long()
         self.rows, self.slots = slots >= 0, slots[slots >= 0]
         self.blocks = _blocks(inputs, self.rows, self.slots)
+        dtypes = [inputs[name].dtype for name in "xz" if name in inputs], [self.before.dtype]
+        self.precisions = [Precision(max(precision_of(dtype, False).eps for dtype in each), 1.0) for each in dtypes]
 
     def judge(self, result: Any, tf32: bool, other: Any = None, widen: float = 1) -> Judgement:
         y, state = result
         if fault := unlike("The output", y, self.x):
             return Judgement(fault)
-        if (padding := y[~self.rows] != 0).any():
-            return Judgement(f"The output of padding rows is not zero, in {int(padding.sum())} elements.")
         changed = (state != self.before).flatten(1).any(1).index_fill(0, self.slots, False)
         if changed.any():
             return Judgement(f"It changed slot {int(changed.nonzero()[0])} of the state, which no row names.")
-        compared = {
-            block.name: Compared(found, Precision(precision_of(found.dtype, False).eps, tiny=1.0), target)
-            for block, found, target in zip(
-                self.blocks, self._live(result), self._live(other) if other else [None] * 2, strict=True
-            )
-        }
-        return together(judge_blocks(self.blocks, compared, widen).values())
+        compared = map(Compared, self._live(result), self.precisions, self._live(other) if other else [None] * 2)
+        named = {block.name: each for block, each in zip(self.blocks, compared, strict=True)}
+        return together(judge_blocks(self.blocks, named, widen).values())
 
     def _live(self, result: tuple[Tensor, Tensor]) -> list[Tensor]:
         return [result[0][self.rows, None], result[1][self.slots].transpose(1, 2)]

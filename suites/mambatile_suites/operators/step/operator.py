@@ -5,11 +5,12 @@ from typing import Any
 from torch import Tensor
 
 from mambatile_reference.peers import mamba_serving
+from mambatile_suites.core.coverage import Coverage
 from mambatile_suites.core.implementation import Function, without_matmuls
 from mambatile_suites.core.inputs import Inputs
 from mambatile_suites.core.operator import Operator
-from mambatile_suites.operators.step.case import StepCase, drawn, make_inputs
-from mambatile_suites.operators.step.expectation import StepExpectation
+from mambatile_suites.operators.step.case import MIXES, StepCase, drawn, make_inputs
+from mambatile_suites.operators.step.expectation import StepExpectation, padding_is_zero
 
 
 def _with_state(function: Function, inputs: Inputs) -> tuple[Any, Tensor]:
@@ -26,6 +27,7 @@ OPERATOR = Operator(
     case=StepCase,
     make_inputs=make_inputs,
     expect=StepExpectation,
+    conventions=[padding_is_zero],
     writes=("state",),
     activations=("x", "B", "C"),
     call=_with_state,
@@ -38,6 +40,26 @@ OPERATOR = Operator(
         "step-b4-h3-p20-n48-fp16-statefp16-Dp-z-pool-int64-cropped-misaligned-s1",
         "step-b2-h1-p200-n16-fp32-Dp-z-bias-softplus-untied-indexed-permuted",
         "step-b2-h2-p8-n8-fp32-strided",
+    ),
+    coverage=Coverage(
+        kind=StepCase,
+        shapes=("p64-n128", "p64-n64", "p128-n256", "p80-n128"),
+        factors=(
+            ("b1", "b2-indexed", "b3-pool"),
+            ("h2", "h4-g2"),
+            ("", "statebf16", "statefp16"),
+            ("", "D", "Dp"),
+            *(("", option) for option in ("z", "bias", "softplus", "narrow", "sliced")),
+        ),
+        base=f"b2-h2-{MODEL}-z-indexed",
+        extras=(*MIXES, "untied", "int64", "strided", "permuted", "cropped", "misaligned"),
+        edges=(
+            f"b300-h1-p2-n2-fp32-{MODEL}-z-pool",
+            f"b1-h300-p2-n2-fp16-{MODEL}-z",
+            f"b1-h272-g136-p2-n2-bf16-{MODEL}-z",
+            f"b1-h1-p300-n300-fp32-{MODEL}-z",
+            f"b1-h128-g8-n128-bf16-{MODEL}-z",
+        ),
     ),
     large=_cases(f"step-b64-h80-n128-bf16-{MODEL}-pool", "step-b32-h32-g2-p128-n256-bf16-statebf16-D-z-bias-softplus"),
     features={"several groups": lambda case: case.groups > 1, "a partial tile": lambda case: case.dstate % 16 > 0},
