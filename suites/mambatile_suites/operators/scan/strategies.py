@@ -7,6 +7,7 @@ from mambatile_suites.operators.scan.case import (
     COTANGENT_LAYOUTS,
     DIFFERENTIABLE,
     LIMITS,
+    MIXES,
     PUBLISHED,
     RANGES,
     SOURCES,
@@ -32,6 +33,8 @@ CHOICES: list[list[str | None]] = [
     ),
     [None] * 6 + ["sliced", "proj", "strided", "permuted", "cropped"],
     [None] * 16 + list(RANGES),
+    [None] * 30 + list(MIXES),
+    *([None] * 3 + [option] for option in ("falling", "padded", "early")),
 ]
 GRAD_CHOICES: list[list[str | None]] = [
     [None] * 4 + list(SOURCES),
