@@ -94,6 +94,7 @@ class Tally:
         judged = words_of(case for case, each in self.seen.items() if not each.unsupported)
         left = (self.excluded | met) - judged
         kind = registry.load(self.subject.operator).case
+        left -= {word for word, need in kind.NEEDS.items() if need in left}
         # The widest first, and an argument's name before the word that passes it.
         meanings = sorted(kind.declarable().items(), key=lambda each: (-len(each[1]), each[0] not in kind.ARGUMENTS))
         names = [dtype for dtype in DTYPES if dtype in left]

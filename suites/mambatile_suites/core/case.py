@@ -26,6 +26,7 @@ class NamedCase:
     WORDS: ClassVar[dict[str, tuple[str, ...]]] = {"dtype": tuple(DTYPES)}  # field: its values
     OPTIONS: ClassVar[dict[str, str]]  # word: meaning
     EXCLUSIVE: ClassVar[tuple[tuple[str, ...], ...]] = ()  # of each of these sets of options, at most one
+    NEEDS: ClassVar[dict[str, str]] = {}  # an option: another without which no case has it
     ARGUMENTS: ClassVar[dict[str, tuple[str, ...]]] = {}  # an optional argument: the options that pass it
     MIXES: ClassVar[dict[str, tuple[str, ...]]] = {}  # an option: the arguments that it gives another dtype
     KINDS: ClassVar[dict[str, tuple[str, ...]]] = {}  # a name for several options, in a declaration

@@ -164,8 +164,7 @@ def _plot(run: Run, name: str, what: str, clock: sensitivity.Clock) -> list[Plot
 def method(evidence: Evidence, threshold: float) -> Iterator[Block]:
     yield Heading("Method")
     yield [
-        "Each implementation's output is held to the float64 scan at full size before it is timed: every token of a "
-        "short case, and three windows and the final state of a long one.",
+        "Each implementation's output is held to the float64 scan at full size before it is timed.",
         "Device time is the median of CUDA-graph replays, with the L2 cache flushed and the implementations taking "
         "turns. It counts the gaps between kernels. The kernels' own times come from the profiler, over three calls "
         "with no flush, and count none. Eager calls are a loop of plain calls with one synchronisation at its end.",

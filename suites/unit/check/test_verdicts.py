@@ -70,8 +70,8 @@ def test_the_first_line_names_what_was_declared_away_and_what_was_always_refused
     monkeypatch.setattr(Session, "examine", answer)
     request = suite.CheckRequest(["mambatile-torch"], [], 0, 0, operators=["scan"], declared="without=z,views,seq_idx")
     found, [result] = suite.check(request, CPU)
-    assert {"fp16", "z", "views", "seq_idx", "cu_seqlens"} <= set(result.unchecked)
-    assert {"bf16", "D", "strided", "packed"}.isdisjoint(result.unchecked)
+    assert {"fp16", "z", "views", "seq_idx"} <= set(result.unchecked)
+    assert {"bf16", "D", "strided", "packed", "falling"}.isdisjoint(result.unchecked)
     assert f"not checked: {', '.join(result.unchecked)}" in found.summary
 
 

@@ -124,6 +124,7 @@ class Case(NamedCase):
         tuple(MIXES),
         ("stream", "graph"),
     )
+    NEEDS = NEEDS
     ARGUMENTS = ARGUMENTS
     MIXES = MIXES
     KINDS = KINDS
