@@ -351,6 +351,11 @@ def test_a_verdict_says_what_it_did_not_see():
     )
 
 
+def test_a_pass_names_the_dtypes_and_options_that_were_not_checked():
+    narrow = run(measurement(), checked=[replace(checked(), unchecked=["fp16", "z"])] * 2)
+    assert judge(narrow, BASE).headline.endswith("(1 same). Not checked: fp16, z.")
+
+
 def test_a_failed_check_has_its_own_cause_alone():
     step = Stage("check", 1, "wrong results from mambatile", ["Triton raised on 3 of the cases"])
     [finding] = judge(run(measurement(), checked=[checked(failures=["tiny"])], steps=[step]), None).findings

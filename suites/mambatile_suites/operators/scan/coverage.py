@@ -37,7 +37,8 @@ SCAN = Coverage(
     factors=(
         ("b1", "b2", "b2-packed", "b1-packed-varlen"),
         ("h2-slow", "h4-g2-slow"),
-        ("l256", "l270-c256"),
+        ("l256", "l270"),
+        ("c128", "c256"),
         ("", "nofinal"),
         *ARGUMENTS,
     ),
@@ -60,7 +61,8 @@ GRADIENTS = Coverage(
     shapes=HEAD_SHAPES,
     factors=(
         ("b1-h2-slow-packed", "b2-h1-slow", "b1-h4-g2-slow"),
-        ("l128-c64", "l140"),
+        ("l128", "l140"),
+        ("c64", "c128", "c256"),
         ("", "nofinal", "outonly"),
         *ARGUMENTS,
     ),
