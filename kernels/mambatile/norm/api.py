@@ -40,7 +40,7 @@ def rmsnorm_fn(
 
 
 def _checked(*arguments: Any) -> NormProblem:
-    problem = NormProblem(*arguments)
+    problem = NormProblem._make(arguments)
     problem.check()
     return problem
 

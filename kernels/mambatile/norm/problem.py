@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mambatile.runtime.arguments import expect, require_tensor
+from mambatile.runtime.arguments import expect, require_dtype, require_tensor
 
 WHOLE = (int, torch.SymInt)
 
@@ -36,10 +36,11 @@ class NormProblem(NamedTuple):
 
     @property
     def shape(self) -> Shape:
-        x, z, width = self.x, self.z, self.width
-        groups = x.shape[-1] // width
-        if groups == 1 and x.ndim > 2 and not (x.is_contiguous() and (z is None or z.is_contiguous())):
-            groups = x.shape[-2]  # the heads of a slice of a projection: merging them with the rows would take a copy
+        x, z, sizes = self.x, self.z, self.x.shape
+        width = self.group_size or sizes[-1]
+        groups = sizes[-1] // width
+        if groups == 1 and len(sizes) > 2 and not (x.is_contiguous() and (z is None or z.is_contiguous())):
+            groups = sizes[-2]  # the heads of a slice of a projection: merging them with the rows would take a copy
         return Shape(x.numel() // (groups * width), groups, width, x.dtype)
 
     @property
@@ -48,11 +49,10 @@ class NormProblem(NamedTuple):
 
     def check(self) -> None:
         x, weight, bias, z, eps, group_size, _ = self
-        if require_tensor("x", x).ndim == 0:
+        if not (sizes := require_tensor("x", x).shape):
             raise ValueError("x has shape (); it must be (..., channels).")
-        sizes, device = x.shape, x.device
-        channels = sizes[-1]
-        expect("x", x, (), sizes, device)
+        channels, device = sizes[-1], x.device
+        require_dtype("x", x)
         if group_size is not None and (not isinstance(group_size, WHOLE) or group_size < 1 or channels % group_size):
             raise ValueError(f"group_size is {group_size!r}; it must be a divisor of x's {channels} channels.")
         shared = group_size is not None and require_tensor("weight", weight).shape == (group_size,)

@@ -9,7 +9,7 @@ INTEGERS = (torch.int32, torch.int64)
 
 def sizes_of(name: str, tensor: object, axes: tuple[str, ...]) -> torch.Size:
     """The shape of a tensor that defines these axes for the other arguments."""
-    shape = require_tensor(name, tensor).shape
+    shape = (tensor if isinstance(tensor, Tensor) else require_tensor(name, tensor)).shape
     if len(shape) != len(axes):
         raise ValueError(f"{name} has shape {tuple(shape)}; it must be ({', '.join(axes)}).")
     return shape
@@ -19,6 +19,12 @@ def require_tensor(name: str, tensor: object) -> Tensor:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} is {type(tensor).__name__}; it must be a torch.Tensor.")
     return tensor
+
+
+def require_dtype(name: str, tensor: Tensor, dtypes: tuple[torch.dtype, ...] = FLOATS) -> torch.dtype:
+    if (dtype := tensor.dtype) not in dtypes:
+        raise TypeError(f"{name} has dtype {dtype}; it must be {' or '.join(map(str, dtypes))}.")
+    return dtype
 
 
 def expect(
@@ -35,8 +41,7 @@ def expect(
     if require_tensor(name, tensor).shape != sizes:
         wanted = [f"{axis}={size}" for axis, size in zip(axes, sizes, strict=True)] if axes else map(str, sizes)
         raise ValueError(f"{name} has shape {tuple(tensor.shape)}; it must be ({', '.join(wanted)}).")
-    if tensor.dtype not in dtypes:
-        raise TypeError(f"{name} has dtype {tensor.dtype}; it must be {' or '.join(map(str, dtypes))}.")
+    require_dtype(name, tensor, dtypes)
     raise ValueError(f"{name} is on {tensor.device}, but x is on {device}. Move them to one device.")
 
 

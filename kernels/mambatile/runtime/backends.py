@@ -41,7 +41,7 @@ class Backend(Generic[P]):
     # Without it, autograd goes through `forward`.
     backward: Callable[[P, Sequence[Any], Sequence[int]], list[Tensor]] | None = None
     unavailable: Callable[[torch.device], str | None] = lambda device: None
-    unsupported: Callable[[P], str | None] = lambda problem: None
+    unsupported: Callable[[P], str | None] | None = None
 
 
 def backend(name: str) -> AbstractContextManager[None]:
@@ -56,9 +56,11 @@ def choose(backends: Mapping[str, Backend[P]], problem: P, device: torch.device,
     kernel can take this call.
     """
     name, declined = _asked_for(), None
-    for each in backends.values() if name == "auto" else [backends.get(name) or backends["cutile"]]:
+    for each in backends.values() if name == "auto" else (backends.get(name) or backends["cutile"],):
         obstacle = each.unavailable(device)
-        reason = obstacle or each.unsupported(problem) or (only_torch if each.name != TORCH else None)
+        reason = (
+            obstacle or (each.unsupported and each.unsupported(problem)) or (only_torch if each.name != TORCH else None)
+        )
         if not reason:
             break
         if name != "auto":
@@ -93,7 +95,8 @@ def cutile_obstacle(device: torch.device) -> str | None:
 
 def gpu_obstacle(device: torch.device) -> toolchain.SetupFault | None:
     """Return why cuTile cannot run on this CUDA device, if anything keeps it from that."""
-    arch, index = gpu_of(device).arch, torch.cuda.current_device() if device.index is None else device.index
+    arch, index = gpu_of(device).arch, device.index
+    index = torch.cuda.current_device() if index is None else index
     if (problem := toolchain.obstacle(arch)) or index == 0:
         return problem
     return toolchain.mixed_gpus_problem(arch, gpu_of(torch.device("cuda", 0)).arch, index)

@@ -55,7 +55,8 @@ def gpu_of(device: torch.device) -> Gpu:
     """The GPU whose policy applies to tensors on this device."""
     if stand_in := stand_in_for(device):
         return stand_in.gpu
-    return _cuda_gpu(torch.cuda.current_device() if device.index is None else device.index)
+    index = device.index
+    return _cuda_gpu(torch.cuda.current_device() if index is None else index)
 
 
 def run(launches: list[Launch], device: torch.device) -> None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mambatile.runtime.arguments import INTEGERS, expect, sizes_of
+from mambatile.runtime.arguments import INTEGERS, expect, require_dtype, sizes_of
 
 X_AXES = ("batch", "length", "heads", "headdim")
 B_AXES = ("batch", "length", "groups", "dstate")
@@ -67,8 +67,7 @@ class ScanProblem:
     def __post_init__(self) -> None:
         x = self.x
         batch, length, heads, headdim = sizes = sizes_of("x", x, X_AXES)
-        device, dtype = x.device, x.dtype
-        expect("x", x, X_AXES, sizes, device)
+        device, dtype = x.device, require_dtype("x", x)
         _, _, groups, dstate = sizes_of("B", self.B, B_AXES)
         if groups == 0 or heads % groups:
             raise ValueError(f"B has {groups} groups, which does not divide x's {heads} heads.")

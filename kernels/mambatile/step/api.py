@@ -46,16 +46,16 @@ def selective_state_update(
     Returns:
         y, as x and contiguous. It requires no gradient: the step is not differentiable.
     """
-    problem = StepProblem(state, x, dt, A, B, C, D, z, dt_bias, dt_softplus, state_batch_indices)
+    arguments = (state, x, dt, A, B, C, D, z, dt_bias, dt_softplus, state_batch_indices)
     headless = getattr(state, "ndim", None) == 3
     if headless or getattr(B, "ndim", None) == 2:
-        problem = problem.with_heads()
-    y: Tensor = dispatch(problem.x, problem)
+        arguments = StepProblem._make(arguments).with_heads()
+    y: Tensor = dispatch(arguments[1], arguments)
     return y.squeeze(1) if headless else y
 
 
 def _checked(*arguments: Any) -> StepProblem:
-    problem = StepProblem(*arguments)
+    problem = StepProblem._make(arguments)
     problem.check()
     return problem
 
