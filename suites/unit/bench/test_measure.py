@@ -56,7 +56,7 @@ def test_a_result_that_is_remembered_by_value_gains_nothing(measured):
 
 @pytest.mark.parametrize("name", ["remembers_by_address", "remembers_its_decays"])
 def test_a_stale_result_is_wrong_though_the_first_was_right(measured, name):
-    stale, sound = measured(f"faulty:{name}", "faulty:sound")
+    stale, sound = measured(f"faulty:{name}", "faulty:sound", case=SCAN.replace("-slow", ""))  # so that A matters
     assert stale.details.error < 1e-5
     assert stale.details.fault.startswith("Called as it was timed, on new values:\nThe output is wrong")
     assert sound.details.fault is None

@@ -90,10 +90,6 @@ def spoil_a_free_slot(y, state, slots):
     state[min(set(range(len(state))) - set(slots)), 0, 0, 0] += 1e-6
 
 
-def spoil_a_padding_row(y, state, slots):
-    y[1, 0, 0] = 1e-6
-
-
 def spoil_one_output(y, state, slots):
     y[2, 1, 3] += 1
 
@@ -103,7 +99,6 @@ def spoil_one_output(y, state, slots):
     [
         (spoil_by_rounding_the_state, "The state is wrong"),
         (spoil_a_free_slot, "which no row names"),
-        (spoil_a_padding_row, "padding rows is not zero"),
         (spoil_one_output, "The output is wrong in 1 of"),
     ],
 )
@@ -114,3 +109,13 @@ def test_the_judge_sees_a_planted_fault(spoil, message):
     assert expectation.judge(result, False).fault is None
     spoil(*result, given["state_batch_indices"].tolist())
     assert message in expectation.judge(result, False).fault
+
+
+def test_zeros_in_a_padding_row_are_only_our_convention():
+    given = inputs_of("step-b3-h2-p8-n16-bf16-D-bias-softplus-pool")
+    expectation, [convention] = OPERATOR.expect(given), OPERATOR.conventions
+    result = OPERATOR.call(mambatile.selective_state_update, given)
+    assert convention(given, result) is None
+    result[0][1, 0, 0] = 1e-6
+    assert expectation.judge(result, False).fault is None
+    assert "padding rows is not zero" in convention(given, result)
