@@ -82,7 +82,6 @@ jobs:
             results/summary.md
           overwrite: true
 
-  # It runs only git and gh, so the token that can write never meets an installed package.
   propose:
     name: Open the pull request
     needs: accept
@@ -95,22 +94,7 @@ jobs:
       - uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
         with:
           persist-credentials: false
-      - uses: actions/download-artifact@3e5f45b2cfb9172054b4087a40e8e0b5a5461e7c # v8.0.1
+      - uses: ./actions/propose # zizmor: ignore[self-repository] actionlint 1.7.12 rejects $/
         with:
-          name: proposal
-          path: results
-      - name: Push a branch and propose it
-        env:
-          GH_TOKEN: ${{ github.token }}
-          TITLE: "Move the baseline: ${{ inputs.grid }}"
-          REASON: ${{ inputs.reason }}
-          BRANCH: baseline/${{ inputs.grid }}-${{ github.run_id }}-${{ github.run_attempt }}
-        run: |
-          git switch --create "$BRANCH"
-          git apply --index --include='baselines/*' results/baseline.patch
-          git -c user.name='github-actions[bot]' -c user.email='41898282+github-actions[bot]@users.noreply.github.com' \
-            commit --message "$TITLE" --message "$REASON"
-          gh auth setup-git
-          git push origin "$BRANCH"
-          printf '%s\n\nAgainst the present baseline:\n\n' "$REASON" | cat - results/summary.md > results/body.md
-          gh pr create --base "$GITHUB_REF_NAME" --head "$BRANCH" --title "$TITLE" --body-file results/body.md
+          artifact: proposal
+          reason: ${{ inputs.reason }}

@@ -30,10 +30,6 @@ on:
 
 permissions: {}
 
-env:
-  GRID: ${{ inputs.grid }}
-  STACK: ${{ inputs.stack }}
-
 jobs:
   measure:
     name: Shard ${{ matrix.shard }}
@@ -55,34 +51,23 @@ jobs:
         with:
           persist-credentials: false
           fetch-depth: ${{ inputs.confirm && '0' || '1' }} # 0 brings the baseline's commit
-      - name: Install nox
-        run: |
-          python3 -m venv "$RUNNER_TEMP/nox"
-          "$RUNNER_TEMP/nox/bin/pip" install --quiet --constraint suites/stacks/disclosed-cpu.txt nox
-          echo "$RUNNER_TEMP/nox/bin" >> "$GITHUB_PATH"
       - name: Check and measure
+        uses: ./ # zizmor: ignore[self-repository] actionlint 1.7.12 rejects $/
         continue-on-error: ${{ !inputs.blocking }}
-        env:
-          SHARD: ${{ matrix.shard }}/${{ strategy.job-total }}
-          CONFIRM: ${{ inputs.confirm && 'yes' || '' }}
-          WHOLE: ${{ inputs.check == 'whole' && 'yes' || '' }}
-          UNCHECKED: ${{ inputs.check == 'none' && 'yes' || '' }}
-        # The stacks live outside the checkout, which every job wipes.
-        run: >-
-          nox -s run --envdir "$RUNNER_TOOL_CACHE/mambatile" -- --stack "$STACK" --require-gpu --wait-for-gpu
-          --grid "$GRID" --shard "$SHARD" ${CONFIRM:+--confirm} ${UNCHECKED:+--no-check}
-          ${WHOLE:+--examples 100 --seed "$GITHUB_RUN_NUMBER"}
+        with:
+          install: --constraint suites/stacks/disclosed-cpu.txt nox
+          # The stacks live outside the checkout, which every job wipes.
+          command: nox -s run --envdir "${{ runner.tool_cache }}/mambatile" --
+          arguments: >-
+            --stack "${{ inputs.stack }}" --require-gpu --wait-for-gpu --grid "${{ inputs.grid }}"
+            --shard ${{ matrix.shard }}/${{ strategy.job-total }} ${{ inputs.confirm && '--confirm' || '' }}
+            ${{ inputs.check == 'none' && '--no-check' || '' }}
+            ${{ inputs.check == 'whole' && format('--examples 100 --seed {0}', github.run_number) || '' }}
+          artifact: shard-${{ inputs.stack }}-${{ inputs.grid }}-${{ matrix.shard }}
       - name: See that it could become a baseline
         if: inputs.proposal
         run: >-
-          nox -s accept --envdir "$RUNNER_TOOL_CACHE/mambatile" -- --stack files results/run.json --dry-run
-      - if: ${{ !cancelled() }}
-        uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7.0.1
-        with:
-          name: shard-${{ inputs.stack }}-${{ inputs.grid }}-${{ matrix.shard }}
-          path: results/run.json
-          overwrite: true
-          retention-days: 7
+          nox -s accept --envdir "$RUNNER_TOOL_CACHE/mambatile" -- --stack files results/action/run.json --dry-run
 
   verdict:
     name: Verdict

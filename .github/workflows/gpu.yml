@@ -24,7 +24,7 @@ jobs:
     permissions:
       contents: read
 
-  # It checks nothing out, so the token that can write never meets the code under test.
+  # It takes the action from the base branch, so the token that can write never meets the code under test.
   comment:
     name: Update the comment
     needs: quick
@@ -32,27 +32,14 @@ jobs:
     runs-on: ubuntu-24.04
     timeout-minutes: 5
     permissions:
+      contents: read
       pull-requests: write # for the comment
     steps:
-      - uses: actions/download-artifact@3e5f45b2cfb9172054b4087a40e8e0b5a5461e7c # v8.0.1
-        continue-on-error: true # an earlier commit's verdict must not stay up
+      - uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
         with:
-          name: report-disclosed-quick
-      - name: Post the report
-        env:
-          GH_TOKEN: ${{ github.token }}
-          GH_REPO: ${{ github.repository }}
-          NUMBER: ${{ github.event.pull_request.number }}
-        run: |
-          [ -s summary.md ] || echo "### Cannot judge: the job ended without a report." > summary.md
-          echo "[Logs and the full report]($GITHUB_SERVER_URL/$GH_REPO/actions/runs/$GITHUB_RUN_ID)" >> summary.md
-          # Every workflow comments as the same user, so ours is found by its first line.
-          marker='<!-- mambatile: quick grid -->'
-          printf '%s\n' "$marker" | cat - summary.md > body.md
-          ours=$(gh api --paginate "repos/$GH_REPO/issues/$NUMBER/comments" \
-            --jq ".[] | select(.user.login == \"github-actions[bot]\" and (.body | startswith(\"$marker\"))) | .id")
-          if [ -n "$ours" ]; then
-            gh api --silent --method PATCH "repos/$GH_REPO/issues/comments/${ours##*$'\n'}" --field body=@body.md
-          else
-            gh api --silent "repos/$GH_REPO/issues/$NUMBER/comments" --field body=@body.md
-          fi
+          persist-credentials: false
+          ref: ${{ github.event.pull_request.base.sha }}
+          sparse-checkout: actions
+      - uses: ./actions/comment # zizmor: ignore[self-repository] actionlint 1.7.12 rejects $/
+        with:
+          artifact: report-disclosed-quick

@@ -7,16 +7,19 @@ import torch
 from hypothesis import strategies as st
 
 from mambatile_reference.scan import scan
-from mambatile_suites.check.examine import Depth, Examiner, Outcome
+from mambatile_suites.check.examine import assert_passes
 from mambatile_suites.check.plan import draw
 from mambatile_suites.core import registry
+from mambatile_suites.core.bounds import Judgement
 from mambatile_suites.core.case import NamedCase
+from mambatile_suites.core.definition import define_operator
 from mambatile_suites.core.device import default_device
 from mambatile_suites.core.gradients import WANTED
-from mambatile_suites.core.implementation import as_it_is
+from mambatile_suites.core.implementation import Implementation
 from mambatile_suites.core.inputs import Inputs
 from mambatile_suites.core.kept import REGRESSIONS, read_kept
-from mambatile_suites.core.status import CannotJudgeError
+from mambatile_suites.core.markers import prepared_by, tunable
+from mambatile_suites.core.operator import Operator
 from mambatile_suites.core.supports import Supports, declared_by, supports
 from mambatile_suites.operators.scan.case import DIFFERENTIABLE, Case
 from mambatile_suites.operators.scan.grad_case import GradCase
@@ -26,27 +29,35 @@ from mambatile_suites.operators.scan.grad_inputs import COTANGENTS
 __all__ = [
     "Case",
     "GradCase",
+    "Implementation",
+    "Judgement",
+    "NamedCase",
+    "Operator",
     "assert_equivalent",
     "assert_gradients",
     "assert_result",
     "cases",
+    "define_operator",
     "drawn_cases",
     "fixed_cases",
     "make_inputs",
+    "prepared_by",
     "scan",
     "supports",
+    "tunable",
 ]
 
 Function = Callable[..., Any]
+Named = str | Operator[Any]  # an operator, its name or its module:OBJECT
 
 
-def cases(within: Function | Supports | None = None, operator: str = registry.DEFAULT) -> st.SearchStrategy[Any]:
+def cases(within: Function | Supports | None = None, operator: Named = registry.DEFAULT) -> st.SearchStrategy[Any]:
     """A Hypothesis strategy. Given a declaration, or a function that has one, its cases stay inside that."""
     return registry.load(operator).drawn().map(_declaration(within, operator).fit).filter(bool)
 
 
 def fixed_cases(
-    within: Function | Supports | None = None, operator: str = registry.DEFAULT, large: bool = False
+    within: Function | Supports | None = None, operator: Named = registry.DEFAULT, large: bool = False
 ) -> list[str]:
     """The names of the cases that every run has, for `pytest.mark.parametrize`. The large ones need a large GPU."""
     described = registry.load(operator)
@@ -56,7 +67,7 @@ def fixed_cases(
     return list(dict.fromkeys(case.name for case in fitted if case))
 
 
-def drawn_cases(count: int, seed: int = 0, operator: str = registry.DEFAULT) -> list[str]:
+def drawn_cases(count: int, seed: int = 0, operator: Named = registry.DEFAULT) -> list[str]:
     """Return the names of the cases that `mambatile check --examples COUNT --seed SEED` draws."""
     return [case.name for case in draw(registry.load(operator), count, seed)]
 
@@ -78,17 +89,10 @@ def assert_equivalent(function: Function, case: NamedCase | str, device: torch.d
     __tracebackhide__ = True
     case = _parsed(case)
     declared = _declaration(function, registry.operator_of(case).name)
-    with as_it_is(function):
-        found = Examiner(function, declared, declared.tf32, _device(device)).examine(case, Depth.FULL)
-    if found.outcome is Outcome.NOT_JUDGED:
-        raise CannotJudgeError(f"{case.name}: {found.message}")
-    if found.fault:
-        raise AssertionError(f"{case.name}\n{found.fault}")
-    if found.unsupported:
-        raise NotImplementedError(f"{case.name}: {found.unsupported}")
+    assert_passes(function, declared, case, _device(device))
 
 
-def assert_result(result: Any, inputs: Inputs, operator: str = registry.DEFAULT, tf32: bool = True) -> None:
+def assert_result(result: Any, inputs: Inputs, operator: Named = registry.DEFAULT, tf32: bool = True) -> None:
     """Hold a call's result to the reference under both bounds. `inputs` are its keyword arguments, as they were."""
     __tracebackhide__ = True
     with torch.no_grad():
@@ -115,7 +119,7 @@ def assert_gradients(gradients: Mapping[str, torch.Tensor | None], inputs: Input
         raise AssertionError(fault)
 
 
-def _declaration(within: Function | Supports | None, operator: str) -> Supports:
+def _declaration(within: Function | Supports | None, operator: Named) -> Supports:
     declared = within if isinstance(within, Supports) else declared_by(within)
     declared.check(registry.load(operator).case)
     return declared

@@ -19,5 +19,6 @@ def pytest_runtest_setup(item):
 def own_settings(monkeypatch, tmp_path_factory):
     """No test reads or writes the user's tuning records, or follows the user's choice of backend."""
     monkeypatch.setenv("MAMBATILE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+    monkeypatch.setenv("MAMBATILE_OPERATORS", "")
     monkeypatch.delenv("MAMBATILE_BACKEND", raising=False)
     monkeypatch.delenv("MAMBATILE_TUNE", raising=False)

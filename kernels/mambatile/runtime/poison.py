@@ -18,13 +18,16 @@ PLACES = [
 ]
 UNINITIALISED = {getattr(*place): place for place in PLACES}
 BACKWARD = {torch.autograd.grad, torch.autograd.backward, Tensor.backward}
+INTEGERS = {torch.bool: 1} | {
+    dtype: torch.iinfo(dtype).max for dtype in (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+}
 
 _lock = threading.Lock()
 _users = 0
 
 
 class PoisonedMemory(TorchFunctionMode):
-    """Inside `with PoisonedMemory():`, new uninitialised tensors hold NaN.
+    """Inside `with PoisonedMemory():`, new uninitialised tensors hold NaN, or the largest integer.
 
     Otherwise the allocator hands back the last call's buffers, and a kernel that skips part of its output
     passes on the right answer that was left there.
@@ -40,9 +43,13 @@ class PoisonedMemory(TorchFunctionMode):
         return _poisoned(result) if func in UNINITIALISED else result
 
 
+def poison_of(dtype: torch.dtype) -> float:
+    return INTEGERS.get(dtype, math.nan)
+
+
 def _poisoned(tensor: Tensor) -> Tensor:
-    if tensor.is_floating_point():
-        tensor.detach().fill_(math.nan)
+    if tensor.is_floating_point() or tensor.dtype in INTEGERS:
+        tensor.detach().fill_(poison_of(tensor.dtype))
     return tensor
 
 

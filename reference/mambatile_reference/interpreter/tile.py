@@ -17,8 +17,12 @@ class InterpreterError(RuntimeError):
     """The kernel did something that is undefined on a GPU, or that the interpreter does not know."""
 
 
+class UnknownOperationError(InterpreterError):
+    """The latter, which need not be the kernel's fault."""
+
+
 def unknown(what: str) -> NoReturn:
-    raise InterpreterError(f"the interpreter does not implement {what}; add it to mambatile_reference.interpreter")
+    raise UnknownOperationError(f"the interpreter does not implement {what}; add it to mambatile_reference.interpreter")
 
 
 def rounded(values: Any, dtype: Any) -> Data:

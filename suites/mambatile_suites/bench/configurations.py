@@ -9,9 +9,9 @@ from mambatile.runtime.tuning import choice, records
 from mambatile.runtime.tuning.space import Configuration, Family, Space
 from mambatile_reference.peers import MAMBA_SSM, TILEGYM
 from mambatile_suites.bench.job import Entry
+from mambatile_suites.bench.spaces import shape_of
 from mambatile_suites.core.case import NamedCase
 from mambatile_suites.core.implementation import UnavailableError
-from mambatile_suites.core.registry import operator_of
 from mambatile_suites.gate.changes import stack_changes
 from mambatile_suites.gate.model import Run, Stack
 
@@ -31,7 +31,7 @@ class Sources:
 
     def entry(self, impl: str, space: Space, case: NamedCase, has_autotuner: bool = False) -> Entry:
         """Raises NotImplementedError for a case that is not supported, and UnavailableError for an untuned peer."""
-        shape = operator_of(case).shape_of(case)
+        shape = shape_of(space, case)
         families = space.families(shape, self.gpu)
         replayed = self._replayed(impl, case)
         if policy := space.policy(shape, self.gpu):

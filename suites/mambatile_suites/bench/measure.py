@@ -14,16 +14,17 @@ from mambatile.runtime.launch import gpu_of
 from mambatile.runtime.poison import PoisonedMemory
 from mambatile.runtime.timing import Stopwatch, host_seconds
 from mambatile.runtime.tuning.trial import is_healthy
-from mambatile_reference.peers import triton_interpreter
 from mambatile_suites.bench import nvml, profiling
 from mambatile_suites.bench.configurations import OWN_AUTOTUNER
 from mambatile_suites.bench.job import Entry
 from mambatile_suites.bench.rounds import Contender, race
+from mambatile_suites.bench.spaces import space_of
 from mambatile_suites.bench.values import Values
-from mambatile_suites.core import storage
+from mambatile_suites.core import interpreters, storage
 from mambatile_suites.core.bounds import Judgement
 from mambatile_suites.core.errors import described, is_misfit, is_refusal
 from mambatile_suites.core.implementation import Function, UnavailableError
+from mambatile_suites.core.markers import Held, Prepared
 from mambatile_suites.core.operator import Judge
 from mambatile_suites.core.registry import operator_of, resolve_for_timing
 from mambatile_suites.gate.model import Calibration, Details, Measurement, Skip
@@ -69,8 +70,8 @@ def measure_case(entries: list[Entry], device: torch.device, culprit_file: Path)
 
 def running(entry: Entry, device: torch.device) -> AbstractContextManager[Function]:
     implementation = resolve_for_timing(entry.impl, device, entry.operator)
-    if implementation.space and entry.configuration:
-        return implementation.space.configured(entry.configuration)
+    if entry.configuration and (space := space_of(implementation, entry.operator)):
+        return space.configured(entry.configuration)
     if entry.source == OWN_AUTOTUNER and implementation.autotuner:
         return nullcontext(implementation.autotuner.function)
     return implementation.ready()
@@ -110,7 +111,7 @@ def profile(measured: list[tuple[Entry, Measurement]], device: torch.device) -> 
     for entry, measurement in measured:
         details = measurement.details
         with running(replace(entry, configuration=details.configuration), device) as function, torch.no_grad():
-            call = partial(operator_of(case).call, function, inputs)
+            call = partial(operator_of(case).call, _as_timed(function), inputs)
             with suppress(Exception):
                 details = replace(details, kernel_seconds=profiling.kernel_seconds(call))
             if details.timer == "graph":
@@ -120,7 +121,11 @@ def profile(measured: list[tuple[Entry, Measurement]], device: torch.device) -> 
     return results
 
 
-class _Prepared(NamedTuple):
+class _InterpretedError(Exception):
+    """A user's function has launched a kernel on a CPU."""
+
+
+class _Ready(NamedTuple):
     entry: Entry
     contender: Contender
     judge_a_sample: Callable[[Judge], Judgement]  # runs what was timed once more, and judges what that leaves
@@ -128,10 +133,11 @@ class _Prepared(NamedTuple):
 
 def _prepare(
     entry: Entry, values: Values, expectation: Judge, stopwatch: Stopwatch, device: torch.device, culprit_file: Path
-) -> _Prepared:
+) -> _Ready:
     implementation = resolve_for_timing(entry.impl, device, entry.operator)
     operator, inputs, latest = operator_of(entry.case), values.given, list[Any]()
-    with running(entry, device) as function:
+    with running(entry, device) as whole:
+        function = _as_timed(whole)
         call = partial(operator.call, function, inputs)
 
         def keeping_its_result() -> None:
@@ -139,10 +145,10 @@ def _prepare(
             latest.append(storage.unpacked(call()))
 
         try:
-            with triton_interpreter.without_launches():
+            with interpreters.without_launches():
                 call()  # compiles, so that no later call does
-        except triton_interpreter.LaunchError:
-            raise UnavailableError("its Triton kernels can only be timed on a GPU.") from None
+        except interpreters.LaunchError:
+            raise _InterpretedError("its kernels can only be timed on a GPU.") from None
         values.restore()
         with PoisonedMemory():
             result = call()
@@ -170,7 +176,12 @@ def _prepare(
         loop_seconds=loop,
     )
 
-    def sample(count: int, warm: bool, before: Callable[[], None] = values.vary) -> list[float]:
+    def sample(count: int, warm: bool, change: Callable[[], None] = values.vary) -> list[float]:
+        def before() -> None:
+            change()
+            if isinstance(function, Held):
+                function.refresh()
+
         culprit_file.write_text(entry.name, encoding="utf-8")
         with nullcontext() if timed.timer == "graph" else running(entry, device):
             return stopwatch.samples(timed, count, warm, before)
@@ -180,7 +191,11 @@ def _prepare(
         how = "Replayed from the CUDA graph that was timed" if timed.timer == "graph" else "Called as it was timed"
         return expectation.judge(latest[0], implementation.tf32).during(f"{how}, on new values")
 
-    return _Prepared(entry, Contender(Measurement(*entry.pair, [], details), sample), judge_a_sample)
+    return _Ready(entry, Contender(Measurement(*entry.pair, [], details), sample), judge_a_sample)
+
+
+def _as_timed(function: Function) -> Function:
+    return Held(function) if isinstance(function, Prepared) else function
 
 
 def _distinct_bytes(value: Any) -> int:
@@ -221,6 +236,10 @@ def _skipping(entries: list[Entry], results: dict[str, Measurement | Skip], devi
 
 
 def skip_for(entry: Entry, error: Exception) -> Skip:
+    if isinstance(error, _InterpretedError):
+        return Skip(*entry.pair, "interpreted", str(error))
+    if lack := interpreters.lacks(error):
+        return Skip(*entry.pair, "unavailable", f"{lack}: {described(error)}")
     if isinstance(error, UnavailableError):
         return Skip(*entry.pair, "unavailable", str(error))
     if is_misfit(error):

@@ -11,10 +11,12 @@ from mambatile_suites.bench.configurations import Sources
 from mambatile_suites.bench.job import BenchRequest, Entry, Job
 from mambatile_suites.bench.measure import skip_for
 from mambatile_suites.bench.sources import current_commit, source_digest
+from mambatile_suites.bench.spaces import space_of
+from mambatile_suites.core import registry, selection
 from mambatile_suites.core.case import NamedCase
 from mambatile_suites.core.errors import is_refusal
-from mambatile_suites.core.grids import default_grid, load, select
-from mambatile_suites.core.implementation import OURS, UnavailableError
+from mambatile_suites.core.grids import workload
+from mambatile_suites.core.implementation import UnavailableError
 from mambatile_suites.core.registry import operator_of, resolve_for_timing
 from mambatile_suites.gate.baselines import Baseline, gpu_folder, search_path
 from mambatile_suites.gate.model import Header, Skip, Stack
@@ -23,13 +25,13 @@ from mambatile_suites.gate.shards import split
 
 def plan(request: BenchRequest, device: torch.device, stack: Stack) -> tuple[Job, Baseline | None]:
     on_gpu = device.type == "cuda"
-    asked = request.grid or default_grid(on_gpu)
-    (grid, _), cases, card = load(asked), select(asked, request.cases), nvml.describe(device)
-    narrowed = bool(request.impls or request.cases)
+    work, card = workload(request.impls, request.grid, request.cases, request.operators, on_gpu), nvml.describe(device)
+    grid, gated, cases = work.grid, work.subjects, list(work.cases)
+    narrowed = bool(request.impls or request.cases or request.operators)
     shard, cases = (None, cases) if request.shard is None else split(cases, request.shard, narrowed)
-    gated = list(dict.fromkeys(request.impls)) or [OURS]
     alone = request.impls or not on_gpu
-    pairs = [(impl, case) for case in cases for impl in [*gated, *(() if alone else operator_of(case).peers)]]
+    peers = {name: [] if alone else selection.peers(registry.load(name)) for name in work.operators}
+    pairs = [(impl, case) for case in cases for impl in [*work.cases[case], *peers[operator_of(case).name]]]
     planned = [(impl, case.name) for impl, case in pairs]
 
     header = Header(grid, planned, gated, card, stack, current_commit(), shard=shard)
@@ -39,12 +41,12 @@ def plan(request: BenchRequest, device: torch.device, stack: Stack) -> tuple[Job
     replayable = base.run if base and base.run.header.device.name == card.name else None
     sources = Sources(gpu_of(device), stack, replayable, stored, request.tuned) if on_gpu else None
 
-    outcomes = [_entry(impl, case, device, sources, impl in gated) for impl, case in pairs]
+    outcomes = [_entry(impl, case, device, sources, impl in gated, request.declared) for impl, case in pairs]
     skipped = [each for each in outcomes if isinstance(each, Skip)]
     header = replace(header, skipped=skipped, sources=source_digest(gated))
     rests = {each.case: each.details.rest for each in replayable.measurements} if replayable else {}
     entries = [replace(each, rest=rests.get(each.case.name, 0.0)) for each in outcomes if isinstance(each, Entry)]
-    return Job(entries, header, request.out), base
+    return Job(entries, header, request.out, workload=work), base
 
 
 def stored_records(baselines: Path | None, device: torch.device) -> list[Path]:
@@ -53,10 +55,14 @@ def stored_records(baselines: Path | None, device: torch.device) -> list[Path]:
     return [folder for root in search_path(baselines) for folder in sorted(root.glob(pattern))]
 
 
-def _entry(impl: str, case: NamedCase, device: torch.device, sources: Sources | None, gated: bool) -> Entry | Skip:
+def _entry(
+    impl: str, case: NamedCase, device: torch.device, sources: Sources | None, gated: bool, declared: str
+) -> Entry | Skip:
     try:
-        found = resolve_for_timing(impl, device, operator_of(case).name)
-        space = sources and found.space
+        found = resolve_for_timing(impl, device, operator_of(case).name, declared if gated else "")
+        if (registry.is_users(impl) or (declared and gated)) and not found.supports.allows(case):
+            return Skip(impl, case.name, "unsupported", "It is outside what the implementation declares.")
+        space = sources and space_of(found, operator_of(case).name)
         return sources.entry(impl, space, case, bool(found.autotuner)) if sources and space else Entry(impl, case)
     except UnavailableError as error:
         if gated:

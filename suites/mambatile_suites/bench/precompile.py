@@ -16,6 +16,7 @@ from mambatile.runtime.tuning.search import TIMEOUT, default_workers
 from mambatile.runtime.workers import Pool, Worker
 from mambatile_suites.bench import measure
 from mambatile_suites.bench.job import Entry
+from mambatile_suites.bench.spaces import KEYWORDS
 from mambatile_suites.core.progress import Progress
 from mambatile_suites.core.registry import operator_of, resolve
 
@@ -35,8 +36,9 @@ def compile_tasks(entries: list[Entry], device: torch.device) -> list[Callable[[
     """Return a task for each set of kernels that these entries need and that has not been compiled before."""
     wanted: dict[Path, Callable[[], object]] = {}
     for entry in entries:
-        if not (tuning := operator_of(entry.case).tuning):  # no configuration and no probe: the call itself compiles
-            key = [entry.impl, entry.case.name, torch.__version__, device.type]
+        tuning = operator_of(entry.case).tuning
+        if not tuning or KEYWORDS in (entry.configuration or {}):  # it has no probe: the call itself compiles
+            key = [entry.impl, entry.case.name, entry.configuration, torch.__version__, device.type]
             wanted[_mark(key)] = partial(measure.call_once, entry, device)
         elif entry.configuration and (space := resolve(entry.impl, device, entry.operator).space):
             probe = space.probe(tuning.shape_of(entry.case))

@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from mambatile.runtime.workers import Worker
-from mambatile_suites.bench.job import BenchRequest
+from mambatile_suites.bench.job import BenchRequest, Job
 from mambatile_suites.bench.timer import Timer
+from mambatile_suites.core import project
 from mambatile_suites.core.device import usable_device
 from mambatile_suites.core.replacing import previous_of
 from mambatile_suites.core.status import Status
@@ -20,7 +21,7 @@ from mambatile_suites.stacks.current import current_stack, print_stack
 if TYPE_CHECKING:
     import torch
 
-Check = Callable[["torch.device", Sequence[Callable[[Worker], object]]], tuple[list[Stage], list[Checked]]]
+Check = Callable[["torch.device", Job, Sequence[Callable[[Worker], object]]], tuple[list[Stage], list[Checked]]]
 UNFINISHED = Stage(CHECK, Status.CANNOT_JUDGE, "it was interrupted. To go on: mambatile run --resume")
 
 
@@ -46,6 +47,7 @@ def measure(
     """
     if request.lookup.file and request.lookup.file.resolve() == request.out.resolve():
         request = replace(request, lookup=replace(request.lookup, file=previous_of(request.out)))
+    project.offer(request.operators)
     with Timer() as timer:
         device = usable_device(require_gpu)
         from mambatile_suites.bench import process
@@ -55,7 +57,7 @@ def measure(
         stack = current_stack()
         print_stack(stack, verbose)
         job, baseline = plan(request, device, stack)
-        comparison = comparison_with(baseline, threshold, request.tuned)
+        comparison = comparison_with(baseline, threshold, request.options())
         earlier = read_earlier(previous_of(job.out), job.header) if resume else None
         header = with_earlier_checks(job.header, earlier)
         process.write_start(job, earlier)
@@ -68,7 +70,7 @@ def measure(
             print("This code has failed its check, which is not run again: a race may not recur.", flush=True)
         elif check:
             rewrite_header(job.out, replace(read_run(job.out).header, checked=[], steps=[UNFINISHED]))
-            steps, checked = check(device, compile_tasks(process.unfinished(job, earlier), device))
+            steps, checked = check(device, job, compile_tasks(process.unfinished(job, earlier), device))
             header = replace(header, checked=checked, steps=steps)
             rewrite_header(job.out, replace(read_run(job.out).header, checked=checked, steps=steps))
         job = replace(job, header=header)

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from mambatile_suites.core import project
 from mambatile_suites.gate.model import Commit
 
 CODE = {".py", ".so", ".pyd", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".ptx", ".cubin"}
@@ -28,7 +29,7 @@ def current_commit() -> Commit:
 
 def source_digest(impls: list[str]) -> str:
     """Return a digest of our kernels' files and of those that a user's function may import. It must be loaded."""
-    theirs = {impl.partition(":")[0].partition(".")[0] for impl in impls if ":" in impl}
+    theirs = set(filter(None, map(project.current().module_of, impls)))
     files: set[Path] = set()
     for module in (sys.modules[name] for name in {"mambatile", *theirs}):
         folders = getattr(module, "__path__", [])

@@ -13,9 +13,11 @@ from mambatile.runtime.tuning import records
 from mambatile.runtime.tuning.search import TIMEOUT, Search, Study, default_workers
 from mambatile.runtime.tuning.space import Space
 from mambatile_reference.peers import PEERS
-from mambatile_suites.core import registry
+from mambatile_suites.bench.spaces import KEYWORDS, shape_of, space_of
+from mambatile_suites.core import registry, selection
 from mambatile_suites.core.case import NamedCase
-from mambatile_suites.core.implementation import OURS, UnavailableError
+from mambatile_suites.core.grids import Workload
+from mambatile_suites.core.implementation import UnavailableError
 from mambatile_suites.core.progress import Progress
 from mambatile_suites.core.registry import DEFAULT, operator_of, resolve
 from mambatile_suites.core.status import CannotJudgeError
@@ -23,36 +25,39 @@ from mambatile_suites.core.status import CannotJudgeError
 PEER_REACH = 4  # a peer's record serves lengths up to this many times shorter or longer
 
 
-def spaces(impls: list[str], device: torch.device, operator: str = DEFAULT) -> Iterator[Space]:
-    """The named implementations' spaces; with no name, ours and those of the peers that are installed."""
-    for name in impls or [OURS, *registry.load(operator).peers]:
+def spaces(impls: Sequence[str], device: torch.device, operator: str = DEFAULT, peers: bool = False) -> Iterator[Space]:
+    """Yield the spaces of those implementations that have one. `peers` that cannot run here are left out."""
+    for name in impls:
         try:
-            space = resolve(name, device, operator).space
+            space = space_of(resolve(name, device, operator), operator)
         except UnavailableError as error:
-            if impls or name == OURS:
+            if not peers:
                 raise
             print(f"Not tuned: {error}")
             continue
         if space is None:
-            raise CannotJudgeError(f"{name} has no candidates to search. Tune {OURS}, {' or '.join(PEERS)}.")
-        yield space
+            print(f"Not tuned: {name} has no candidates for {operator}.")
+        else:
+            yield space
 
 
-def plan(impls: list[str], cases: Sequence[NamedCase], device: torch.device, force: bool) -> Iterator[Study]:
-    if other := next((case for case in cases if not operator_of(case).tuning), None):
-        tunable = " and ".join(operator.name for operator in registry.everything() if operator.tuning)
-        raise CannotJudgeError(f"{other.name} has nothing to tune: only {tunable} have candidates.")
-    for operator in registry.names():
-        own = [case for case in cases if operator_of(case).name == operator]
-        for space in dict.fromkeys(spaces(impls, device, operator)) if own else ():
+def plan(work: Workload, with_peers: bool, device: torch.device, force: bool) -> Iterator[Study]:
+    found = False
+    for operator in work.operators:
+        own = [case for case in work.cases if operator_of(case).name == operator]
+        peers = selection.peers(registry.load(operator)) * with_peers
+        for space in (*spaces(work.cases[own[0]], device, operator), *spaces(peers, device, operator, peers=True)):
+            found = True
             yield from studies(space, own, device, force)
+    if not found:
+        raise CannotJudgeError("There is nothing to tune. `testing.tunable` gives your own function candidates.")
 
 
 def studies(space: Space, cases: Sequence[NamedCase], device: torch.device, force: bool = False) -> Iterator[Study]:
     """One for each kind of shape that is supported and, unless forced, lacks a record."""
     gpu, kinds = gpu_of(device), dict[str, list[Any]]()
     for case in cases:
-        shape = operator_of(case).shape_of(case)
+        shape = shape_of(space, case)
         try:
             space.families(shape, gpu)
         except NotImplementedError as error:
@@ -75,7 +80,7 @@ def unserved(space: Space, cases: Sequence[NamedCase], stored: list[Path], devic
     gpu, lacking = gpu_of(device), []
     for case in cases:
         with suppress(NotImplementedError):
-            space.families(shape := operator_of(case).shape_of(case), gpu)
+            space.families(shape := shape_of(space, case), gpu)
             folders = [*stored, records.cache_folder()]
             found = [records.nearest(folders, space, shape, gpu)]
             found += records.of_other_compilers(folders, space, shape, gpu).values()
@@ -118,4 +123,5 @@ def describe(study: Study) -> Iterator[str]:
             outcome = (
                 f"{record.seconds * 1e6:.1f} us, {record.policy_seconds / record.seconds:.2f}x the built-in policy"
             )
-        yield f"  length {shape.length}: {outcome}"
+        keywords = record.configuration.get(KEYWORDS, {}) if record else {}
+        yield f"  length {shape.length}: {outcome}" + "".join(f", {key}={value!r}" for key, value in keywords.items())

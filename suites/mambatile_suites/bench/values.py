@@ -21,6 +21,7 @@ class Values:
         self._operator, self._case, self._device = operator, case, device
         self._untouched = operator.make_inputs(case, device)
         self.given = storage.duplicate(self._untouched)
+        self._activations = operator.activations or _first_with_both_signs(self._untouched, operator.writes)
         self._chance = random.Random(case.seed)
         self._owed: list[tuple[str, float]] = []  # the slabs that are negated in `given` and not yet in the copy
 
@@ -44,11 +45,17 @@ class Values:
 
     def vary(self) -> None:
         """Negate a random slab of each activation. That is cheap enough to leave the GPU's clock alone."""
-        for name in self._operator.activations:
+        for name in self._activations:
             if name in self.given:
                 position = self._chance.random()
                 _slab(self.given[name], position).neg_()
                 self._owed.append((name, position))
+
+
+def _first_with_both_signs(inputs: Inputs, writes: tuple[str, ...]) -> tuple[str, ...]:
+    tensors = storage.tensors_of(inputs).items()
+    floating = ((name, each) for name, each in tensors if each.is_floating_point() and each.ndim and name not in writes)
+    return next(((name,) for name, each in floating if (each < 0).any() and (each > 0).any()), ())
 
 
 def _slab(tensor: Tensor, position: float) -> Tensor:

@@ -38,7 +38,7 @@ def kernels_of(subject: Subject, case: NamedCase, gpu: Gpu) -> Kernels:
         mambatile.backend(BACKENDS[subject.impl]),
         suppress(Exception),  # the check itself meets this again, and reports it
     ):
-        operator.call(getattr(mambatile, operator.function), meta_inputs(case))
+        operator.call(operator.function, meta_inputs(case))
     return frozenset(map(cubin_key, launches))
 
 

@@ -13,8 +13,8 @@ from mambatile_suites.check.budget import within_budget
 from mambatile_suites.check.examine import Outcome
 from mambatile_suites.check.plan import Planner, Visit, default_draws, draw
 from mambatile_suites.check.results import LEAST_CASES, Tally
-from mambatile_suites.check.subject import Subject, configurations, gpu_for, launches_triton
-from mambatile_suites.core import registry
+from mambatile_suites.check.subject import Subject, configurations, gpu_for, launches_kernels
+from mambatile_suites.core import registry, selection
 from mambatile_suites.core.case import NamedCase
 from mambatile_suites.core.implementation import (
     BACKENDS,
@@ -40,7 +40,8 @@ class CheckRequest:
     examples: int | None  # None: the operator's share of the budget, until one fails
     seed: int
     timeout: float | None = None  # seconds for one case, compiling included
-    operators: Sequence[str] = ()  # none: all for our backends, and the scan and its gradients for the rest
+    operators: Sequence[str] = ()  # none: all for our backends, and for the rest their own with its gradients
+    timed: Sequence[str] = ()  # the operators of the grid that follows, to which a user's functions then belong
     declared: str = ""
     kept: Sequence[NamedCase] = ()
     workers: int | None = None
@@ -73,6 +74,8 @@ class Entrant:
 
 def entrants_of(request: CheckRequest, device: torch.device, notes: list[str], pool: Pool) -> list[Entrant]:
     subjects = list(_subjects(request, device, notes))
+    if (absence := MAMBA_SSM.absence()) and any(MAMBA_SSM.name in registry.load(e.operator).peers for e in subjects):
+        notes.append(f"Nothing was compared with Triton: {absence}")
     entrants = list(_entrants(request, device, _planners(subjects, device, pool)))
     if request.configuration is not None:
         entrants = [each for entrant in entrants for each in _pinned(entrant, request.configuration, device)]
@@ -82,7 +85,7 @@ def entrants_of(request: CheckRequest, device: torch.device, notes: list[str], p
 
 
 def _planners(subjects: list[Subject], device: torch.device, pool: Pool) -> dict[Subject, Planner]:
-    """On a CPU, a user's function that turns out to launch Triton kernels is planned for as mamba_ssm is."""
+    """On a CPU, a user's function that turns out to launch kernels is planned for as mamba_ssm is."""
     planners = {}
     for subject in subjects:
         operator = registry.load(subject.operator)
@@ -91,13 +94,14 @@ def _planners(subjects: list[Subject], device: torch.device, pool: Pool) -> dict
 
     def probe(worker: Worker, subject: Subject) -> bool:
         try:
-            return worker.call(launches_triton, subject, planners[subject].probes(), timeout=PLAIN_SECONDS)
+            return worker.call(launches_kernels, subject, planners[subject].probes(), timeout=PLAIN_SECONDS)
         finally:
             worker.renew()  # so that a replay needs none of these calls
 
-    for subject, found in pool.map(probe, [each for each in subjects if ":" in each.impl and device.type == "cpu"]):
+    users = [each for each in subjects if registry.is_users(each.impl) and device.type == "cpu"]
+    for subject, found in pool.map(probe, users):
         if found is True:
-            interpreted = replace(planners[subject].implementation, language=Language.TRITON)
+            interpreted = replace(planners[subject].implementation, language=Language.FOUND_OUT)
             planners[subject] = replace(planners[subject], implementation=interpreted)
     return planners
 
@@ -133,10 +137,11 @@ def _entrants(request: CheckRequest, device: torch.device, planners: dict[Subjec
             if not request.impls and (repeats := implementation.repeats_ours):
                 visits = [visit for visit in visits if not repeats(visit.case, gpu_for(visit.case, device))]
                 least = min(least, len(visits))
-        is_default = operator.name in _default_modes()
-        how = implementation.how + f", {operator.function}" * (not is_default) + ", gradients" * operator.is_gradients
+        forward = registry.forward_of(operator.name).name
+        how = implementation.how + f", {operator.function.__name__}" * (forward != registry.DEFAULT)
+        how += ", gradients" * operator.is_gradients
         usual = COMPILING_SECONDS if device.type == "cuda" or implementation.interpreted else PLAIN_SECONDS
-        is_extra = is_default and operator.is_gradients and replace(subject, operator=registry.DEFAULT) in subjects
+        is_extra = operator.is_gradients and replace(subject, operator=forward) in subjects
         tally = Tally(subject, how, least, known, optional=is_extra and subject.impl not in BACKENDS)
         tally.excluded = set() if request.cases else planner.excluded()
         yield Entrant(tally, implementation, visits, request.timeout or usual)
@@ -159,29 +164,31 @@ def _pinned(entrant: Entrant, wanted: int | str, device: torch.device) -> Iterat
 
 
 def _subjects(request: CheckRequest, device: torch.device, notes: list[str]) -> Iterator[Subject]:
-    asked = list(dict.fromkeys([registry.operator_of(case).name for case in request.cases] or request.operators))
-    named = [registry.load(name) for name in request.operators]
-    if strays := [case for case in request.cases if named and all(type(case) is not each.case for each in named)]:
+    named = [registry.load(name).name for name in request.operators]
+    asked = list(dict.fromkeys([registry.operator_of(case).name for case in request.cases] or named))
+    if strays := [
+        case for case in request.cases if named and not selection.is_among(registry.operator_of(case).name, named)
+    ]:
         own = registry.operator_of(strays[0]).name
-        raise CannotJudgeError(
-            f"{strays[0].name} is a case of {own}, but --operator is {', '.join(request.operators)}."
-        )
+        raise CannotJudgeError(f"{strays[0].name} is a case of {own}, but --operator is {', '.join(named)}.")
     is_pinned = request.configuration is not None
     impls = request.impls or ([OURS] if is_pinned else _defaults(device, notes))
     for impl in impls:
-        if ":" in impl and len(asked) > 1 and set(asked) != set(_default_modes()):
-            raise CannotJudgeError(f"{impl} is one function, so it cannot be checked as {' and '.join(asked)}.")
-        has_all = impl in (OURS, TORCH)
-        # The cuTile backends share one backward pass.
-        is_covered = is_pinned or (impl in BACKENDS and not has_all and OURS in impls)
-        usual = [registry.DEFAULT] if is_covered else registry.names() if has_all else _default_modes()
-        for operator in asked or usual:
-            if request.impls or has_all or operator == registry.DEFAULT:
-                yield Subject(impl, operator, request.declared)
-
-
-def _default_modes() -> list[str]:
-    return [mode.name for mode in registry.load(registry.DEFAULT).modes]
+        owners = selection.owners(impl, asked or request.timed)
+        if asked:
+            modes = [mode for mode in asked if selection.is_among(mode, owners)]
+        elif is_pinned or (impl in BACKENDS and impl not in (OURS, TORCH) and OURS in impls):
+            modes = [registry.DEFAULT]  # the cuTile backends share one backward pass
+        else:
+            usual = [name for name in selection.forwards(request.timed) if name in owners] or owners[:1]
+            modes = [
+                each.name for name in (owners if impl in BACKENDS else usual) for each in registry.load(name).modes
+            ]
+        if request.impls and not modes:
+            raise CannotJudgeError(f"{impl} has no {' or '.join(asked)}: it computes {' and '.join(owners)}.")
+        for mode in modes:
+            if request.impls or impl in (OURS, TORCH) or mode == registry.DEFAULT:
+                yield Subject(impl, mode, request.declared)
 
 
 def _defaults(device: torch.device, notes: list[str]) -> list[str]:

@@ -10,14 +10,13 @@ from typing import Any, NamedTuple
 import torch
 
 from mambatile.runtime.poison import PoisonedMemory
-from mambatile_reference.peers import triton_interpreter
 from mambatile_suites.check.launching import ON_A_GPU, plainly
-from mambatile_suites.core import storage
+from mambatile_suites.core import interpreters, storage
 from mambatile_suites.core.bounds import Judgement
 from mambatile_suites.core.case import NamedCase
 from mambatile_suites.core.errors import described, is_misfit, is_refusal
 from mambatile_suites.core.gradients import NoGradientsError
-from mambatile_suites.core.implementation import Function
+from mambatile_suites.core.implementation import Function, as_it_is
 from mambatile_suites.core.inputs import Inputs
 from mambatile_suites.core.operator import CallError, Judge, Trial
 from mambatile_suites.core.registry import operator_of
@@ -217,12 +216,25 @@ class Examiner:
                 raise
             if is_misfit(error):
                 raise CannotJudgeError(f"Its signature does not fit: {error}. {MISFIT_ADVICE}") from None
-            if triton_interpreter.cannot_run(error):
-                raise CannotJudgeError(
-                    f"Triton's interpreter cannot run it, and a GPU may: {described(error)}"
-                ) from None
+            if not self.complete and (lack := interpreters.lacks(error)):
+                raise CannotJudgeError(f"{lack}: {described(error)}") from None
             raise CallError(f"It raised {described(error)}") from error
         return result
+
+
+def assert_passes(function: Function, declared: Supports, case: NamedCase, device: torch.device) -> None:
+    """Examine a user's function in this process, and raise whatever is not a pass."""
+    __tracebackhide__ = True
+    if device.type == "cpu" and not declared.cpu:
+        raise NotImplementedError(f"{case.name}: It needs a GPU.")
+    with as_it_is(function):
+        found = Examiner(function, declared, declared.tf32, device).examine(case, Depth.FULL)
+    if found.outcome is Outcome.NOT_JUDGED:
+        raise CannotJudgeError(f"{case.name}: {found.message}")
+    if found.fault:
+        raise AssertionError(f"{case.name}\n{found.fault}")
+    if found.unsupported:
+        raise NotImplementedError(f"{case.name}: {found.unsupported}")
 
 
 def _is_small(inputs: Inputs) -> bool:

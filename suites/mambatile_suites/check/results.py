@@ -80,7 +80,7 @@ class Tally:
         )
 
     def replay(self, finding: Finding) -> str:
-        words = ["mambatile", "check", "--impl", self.subject.impl]
+        words = ["mambatile", "check", "--impl", self.subject.impl, *registry.options_for(self.subject.operator)]
         words += ["--supports", self.subject.declared] * bool(self.subject.declared)
         words += ["--configuration", str(self.subject.configuration)] * (self.subject.configuration is not None)
         words += ["--workers", "1"] * finding.needs_them

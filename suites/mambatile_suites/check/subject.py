@@ -15,13 +15,12 @@ from mambatile.runtime.launch import Gpu, gpu_of
 from mambatile.runtime.tuning.trial import is_healthy
 from mambatile_reference.peers import MAMBA_SSM, triton_interpreter
 from mambatile_suites.check.examine import Depth, Examination, Examiner, Outcome
-from mambatile_suites.core import registry
+from mambatile_suites.core import interpreters, registry
 from mambatile_suites.core.case import NamedCase
 from mambatile_suites.core.device import default_device
 from mambatile_suites.core.implementation import BACKENDS, OURS, TORCH, Function, Implementation, Language
 from mambatile_suites.core.registry import resolve
 from mambatile_suites.core.status import CannotJudgeError
-from mambatile_suites.core.supports import parse_supports
 
 # The interpreter plays one of these (architecture, SMs), by the case's seed. That reaches each
 # policy's code, and with few SMs a persistent block takes several pieces even of a small case.
@@ -37,15 +36,11 @@ class Subject:
     configuration: int | None = None  # which of `configurations` our scan is to run
 
     def resolve(self, device: torch.device) -> Implementation:
-        implementation = resolve(self.impl, device, self.operator)
-        if self.declared:
-            declared = parse_supports(self.declared)
-            implementation = replace(implementation, supports=declared, tf32=implementation.tf32 and declared.tf32)
+        implementation = resolve(self.impl, device, self.operator, self.declared)
         if self.configuration is not None:
             if implementation.configurations is None:
                 raise CannotJudgeError(f"Only the scan of {OURS} has configurations to choose from, not {self.impl}.")
             implementation = replace(implementation, variant=f", configuration {self.configuration}")
-        implementation.supports.check(registry.load(self.operator).case)
         return implementation
 
 
@@ -88,16 +83,16 @@ def examine(subject: Subject, case: NamedCase, depth: Depth, with_triton: bool) 
     return found
 
 
-def launches_triton(subject: Subject, cases: Sequence[NamedCase]) -> bool:
-    """Return whether a function needs Triton's interpreter on any of these cases. No kernel is run to find out."""
+def launches_kernels(subject: Subject, cases: Sequence[NamedCase]) -> bool:
+    """Return whether a function needs an interpreter on any of these cases. No kernel is run to find out."""
     implementation, device = _resolved(subject), default_device()
     try:
-        with implementation.ready() as function, triton_interpreter.without_launches(), torch.no_grad():
+        with implementation.ready() as function, interpreters.without_launches(), torch.no_grad():
             for case in cases:
                 operator = registry.operator_of(case)
                 with suppress(Exception):  # the check itself meets this again, and reports it
                     operator.call(function, operator.make_inputs(case, device))
-    except triton_interpreter.LaunchError:
+    except interpreters.LaunchError:
         return True
     return False
 

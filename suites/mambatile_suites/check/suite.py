@@ -15,7 +15,6 @@ import torch
 
 from mambatile.runtime.tuning.search import default_workers
 from mambatile.runtime.workers import Pool, Worker
-from mambatile_reference.peers import MAMBA_SSM
 from mambatile_suites.check.entrants import COMPILING_SECONDS, Entrant, entrants_of
 from mambatile_suites.check.entrants import CheckRequest as CheckRequest
 from mambatile_suites.check.examine import Depth, Examination, Outcome
@@ -45,8 +44,6 @@ class Interrupted(KeyboardInterrupt):
 def check(request: CheckRequest, device: torch.device, extra: Sequence[Task] = ()) -> tuple[Stage, list[Checked]]:
     """Run the suite. The workers do the `extra` tasks as they run out of cases."""
     notes: list[str] = []
-    if absence := MAMBA_SSM.absence():
-        notes.append(f"Nothing was compared with Triton: {absence}")
     on_gpu = device.type == "cuda"
     memory = torch.cuda.get_device_properties(device).total_memory if on_gpu else 0
     run = Run(request, Memory(int(USABLE_MEMORY * memory)))

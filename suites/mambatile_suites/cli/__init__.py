@@ -3,6 +3,7 @@
 # Each module defines `command`, which returns a Status, and imports torch only once it runs. Each is a nox session too.
 COMMANDS = (
     "run",
+    "init",
     "doctor",
     "check",
     "mutate",
@@ -12,6 +13,7 @@ COMMANDS = (
     "merge",
     "compare",
     "versus",
+    "bisect",
     "accept",
     "report",
     "reproduce",

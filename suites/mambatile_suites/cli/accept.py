@@ -15,7 +15,7 @@ from mambatile_suites.cli.compare import DEFAULT_THRESHOLD, Threshold, parse_thr
 from mambatile_suites.core.status import CannotJudgeError, Status, worst
 from mambatile_suites.gate import comparison
 from mambatile_suites.gate.acceptance import bests, dropped, objections, regressions
-from mambatile_suites.gate.baselines import LOCAL, Baseline, Lookup, baseline_path
+from mambatile_suites.gate.baselines import Baseline, Lookup, baseline_path, own
 from mambatile_suites.gate.model import Acceptance, Run
 from mambatile_suites.gate.runfile import DEFAULT_RUN, parse_run, read_document, read_run, write_document
 from mambatile_suites.gate.verdict import judge, restrict
@@ -26,7 +26,8 @@ def command(
     path: Annotated[Path, typer.Argument(metavar="RUN", help="The run file to accept.")] = DEFAULT_RUN,
     reason: Annotated[str, typer.Option(help="Why the baseline moves. It is stored in the baseline.")] = "",
     baselines: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="The folder to store it in.", show_default=str(LOCAL))
+        Path | None,
+        typer.Option(metavar="DIR", help="The folder to store it in.", show_default="the project's, or ./baselines"),
     ] = None,
     allow_fewer: Annotated[
         bool, typer.Option("--allow-fewer", help="Replace a baseline that has measurements which this run lacks.")
@@ -53,7 +54,7 @@ def command(
         print(f"{path} is right, complete and steady. Nothing was written.")
         return Status.PASSED
 
-    target = baseline_path(baselines or LOCAL, run.header.device.name, run.header.stack.name, run.header.grid)
+    target = baseline_path(baselines or own(), run.header.device.name, run.header.stack.name, run.header.grid)
     with _turn(target):
         previous = _previous(run, baselines)
         lost = _lost(run, target, previous)

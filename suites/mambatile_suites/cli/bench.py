@@ -29,13 +29,17 @@ def command(
     tuned: options.Tuned = False,
     resume: options.Resume = False,
     require_gpu: options.RequireGpu = False,
+    operators: options.Operators = None,
+    declared: options.Declared = None,
     verbose: options.Verbose = False,
 ) -> Status:
     """Check and time each case. The baseline only lends its configurations: `compare` and `run` judge the speed."""
     # The reports beside a run.json are on the run that this one replaces.
     with replacing(out, *(report_paths(out.parent) if out.name == DEFAULT_RUN.name else [])):
         lookup = Lookup(baselines, baseline, baseline_stack)
-        request = BenchRequest(impls or [], grid, cases or [], lookup, tuned, out, shard)
+        request = BenchRequest(
+            impls or [], grid, cases or [], lookup, tuned, out, shard, operators or [], " ".join(declared or [])
+        )
         measure(request, require_gpu=require_gpu, resume=resume, verbose=verbose)
     run = read_run(out)
     verdict = judge(run, None, accept=accept_command(out, baselines))

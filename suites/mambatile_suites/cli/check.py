@@ -1,30 +1,16 @@
 """`mambatile check`: are the numbers right?"""
 
-from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
 from mambatile_suites.check.display import print_check
 from mambatile_suites.cli import options
+from mambatile_suites.core import project
 from mambatile_suites.core.device import usable_device
 from mambatile_suites.core.status import CannotJudgeError, Status
 from mambatile_suites.stacks.current import current_stack, print_stack
 
-Declared = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--supports", metavar="KEY=VALUES", help="What the kernel takes: 'dtypes=bf16 headdim=64,128 without=z,views'."
-    ),
-]
-Operators = Annotated[
-    list[str] | None,
-    typer.Option("--operator", metavar="NAME", help="Repeatable.", show_default="scan and grad; all for mambatile"),
-]
-Keep = Annotated[
-    Path | None,
-    typer.Option(metavar="FILE", dir_okay=False, help="Replay this list of cases too, and add new failures."),
-]
 Timeout = Annotated[
     float | None, typer.Option(min=1, metavar="SECONDS", help="For one case.", show_default="180; 60 for plain PyTorch")
 ]
@@ -39,10 +25,10 @@ def command(
     cases: options.Cases = None,
     examples: options.Examples = None,
     seed: options.Seed = 0,
-    declared: Declared = None,
-    operators: Operators = None,
+    declared: options.Declared = None,
+    operators: options.Operators = None,
     configuration: Configuration = None,
-    keep: Keep = None,
+    keep: options.Keep = None,
     timeout: Timeout = None,
     workers: Workers = None,
     require_gpu: options.RequireGpu = False,
@@ -53,20 +39,21 @@ def command(
         raise CannotJudgeError(
             "--case runs only the cases that it names, so --examples would draw none. Give one of them."
         )
+    project.offer(operators or [])
     device = usable_device(require_gpu)
     from mambatile_suites.check.suite import CheckRequest, Interrupted, check
-    from mambatile_suites.core import kept
-    from mambatile_suites.core.registry import parse_case
+    from mambatile_suites.core import kept, registry, selection
 
+    chosen = list(dict.fromkeys(map(registry.parse_case, cases or [])))
     request = CheckRequest(
-        impls=list(dict.fromkeys(impls or [])),
-        cases=list(dict.fromkeys(map(parse_case, cases or []))),
+        impls=selection.subjects(impls or [], [registry.operator_of(case).name for case in chosen] or operators or []),
+        cases=chosen,
         examples=examples,
         seed=seed,
         timeout=timeout,
         operators=operators or [],
         declared=" ".join(declared or []),
-        kept=kept.read_kept(keep) if keep else [],
+        kept=kept.users(keep),
         workers=workers,
         configuration=_configuration(configuration),
     )
@@ -75,8 +62,7 @@ def command(
         step, results = check(request, device)
     except Interrupted as so_far:
         step, results = so_far.step, so_far.results
-    if keep and (new := kept.keep(keep, [each.failures[0].case for each in results if each.failures])):
-        print(f"Added to {keep}: {', '.join(new)}")
+    kept.add_to_users(keep, [each.failures[0].case for each in results if each.failures])
     print_check(step, results, verbose)
     return Status(step.status)
 

@@ -10,7 +10,7 @@ Impls = Annotated[
     typer.Option(
         "--impl",
         metavar="NAME",
-        help="mambatile, mambatile-{fused,three-kernel,torch}, mamba_ssm, tilegym or module:function. Repeatable.",
+        help="mambatile, mambatile-{fused,three-kernel,torch}, a peer, a project's or module:function. Repeatable.",
     ),
 ]
 Cases = Annotated[list[str] | None, typer.Option("--case", metavar="NAME", help="Only this case. Repeatable.")]
@@ -19,13 +19,15 @@ Grid = Annotated[
     typer.Option(
         metavar="NAME|FILE",
         help="quick, published, models, options, grad, step, norm, normgrad, smoke, or your own FILE.toml.",
-        show_default="quick; smoke with no GPU",
+        show_default="the project's, or the operator's own",
     ),
 ]
 Baselines = Annotated[
     Path | None,
     typer.Option(
-        metavar="DIR", help="Look for baselines only here.", show_default="./baselines, then the shipped ones"
+        metavar="DIR",
+        help="Look for baselines only here.",
+        show_default="the project's or ./baselines, then the shipped ones",
     ),
 ]
 Baseline = Annotated[
@@ -51,4 +53,38 @@ Examples = Annotated[
 ]
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Print every table, count and finding.")]
 Seed = Annotated[int, typer.Option(min=0, metavar="N", help="Another seed draws other cases.")]
+Declared = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--supports", metavar="KEY=VALUES", help="What the kernel takes: 'dtypes=bf16 headdim=64,128 without=z,views'."
+    ),
+]
+Operators = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--operator",
+        metavar="NAME",
+        help="scan, grad, step, norm, normgrad, a project's own or module:OBJECT. Repeatable.",
+        show_default="each implementation's own",
+    ),
+]
+Keep = Annotated[
+    Path | None,
+    typer.Option(
+        metavar="FILE",
+        dir_okay=False,
+        help="Replay this list of cases too, and add new failures.",
+        show_default="the project's",
+    ),
+]
+Source = Annotated[
+    list[Path] | None,
+    typer.Option(metavar="DIR", help="A folder that holds your packages. Repeatable.", show_default="the project's"),
+]
+Build = Annotated[
+    str | None,
+    typer.Option(
+        metavar="COMMAND", help="A shell command that builds a checkout in place.", show_default="the project's"
+    ),
+]
 CASE_SECONDS = 180.0

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from mambatile_suites.bench.job import BenchRequest
+from mambatile_suites.bench.job import BenchRequest, Job
 from mambatile_suites.bench.run import measure
 from mambatile_suites.check.display import print_check, print_summary
 from mambatile_suites.cli import options
@@ -22,7 +22,7 @@ from mambatile_suites.gate.verdict import accept_command
 from mambatile_suites.kernel_checks.compilation.step import compile_step
 from mambatile_suites.report import publish, report_paths
 from mambatile_suites.versus import confirmation
-from mambatile_suites.versus.sides import grid_options
+from mambatile_suites.versus.sides import bench_options
 
 if TYPE_CHECKING:
     import torch
@@ -32,6 +32,8 @@ if TYPE_CHECKING:
 
 def command(
     impls: options.Impls = None,
+    operators: options.Operators = None,
+    declared: options.Declared = None,
     grid: options.Grid = None,
     cases: options.Cases = None,
     shard: options.Shard = None,
@@ -50,6 +52,7 @@ def command(
     ] = False,
     examples: options.Examples = None,
     seed: options.Seed = 0,
+    keep: options.Keep = None,
     require_gpu: options.RequireGpu = False,
     require_baseline: options.RequireBaseline = False,
     verbose: options.Verbose = False,
@@ -58,14 +61,15 @@ def command(
 
     With no GPU the kernels are interpreted and compiled, and their speed is not measured.
     """
-    path, named = out / DEFAULT_RUN.name, list(dict.fromkeys(impls or []))
+    path, supports = out / DEFAULT_RUN.name, " ".join(declared or [])
     with replacing(path, *report_paths(out)):
         share, lookup = parse_threshold(threshold), Lookup(baselines, baseline, baseline_stack)
-        request = BenchRequest(named, grid, cases or [], lookup, tuned, path, shard)
-        check = None if no_check else partial(_check, named, examples, seed, baselines, verbose)
+        request = BenchRequest(impls or [], grid, cases or [], lookup, tuned, path, shard, operators or [], supports)
+        check = None if no_check else partial(_check, request, examples, seed, keep, verbose)
         done = measure(request, require_gpu=require_gpu, resume=resume, verbose=verbose, check=check, threshold=share)
         if done.finished and confirm and done.baseline:
-            confirmation.confirm(path, done.comparison.judge(read_run(path)), grid_options(grid), done.baseline.path)
+            shared = bench_options([], grid, [], request.operators, supports)
+            confirmation.confirm(path, done.comparison.judge(read_run(path)), shared, done.baseline.path)
         accept = accept_command(path, baselines)
         if require_baseline:
             require_baseline_in(path, done.comparison.base, accept)
@@ -74,28 +78,42 @@ def command(
 
 
 def _check(
-    impls: list[str],
+    asked: BenchRequest,
     examples: int | None,
     seed: int,
-    baselines: Path | None,
+    keep: Path | None,
     verbose: bool,
     device: "torch.device",
+    job: Job,
     extra: "Sequence[Task]",
 ) -> tuple[list[Stage], list[Checked]]:
     from mambatile_suites.check import suite
+    from mambatile_suites.core import kept
 
+    assert job.workload
+    impls = [] if job.workload.is_ours else job.workload.subjects
     request = suite.CheckRequest(
-        impls, [], examples, seed, options.CASE_SECONDS, budgeted=not impls and examples is None
+        impls,
+        [],
+        examples,
+        seed,
+        options.CASE_SECONDS,
+        operators=asked.operators,
+        timed=job.workload.operators,
+        declared=asked.declared,
+        kept=kept.users(keep),
+        budgeted=not (impls or asked.operators or asked.declared) and examples is None,
     )
     try:
         step, checked = suite.check(request, device, extra)
     except suite.Interrupted as so_far:
         print_check(so_far.step, so_far.results, verbose)
         raise
+    kept.add_to_users(keep, [each.failures[0].case for each in checked if each.failures])
     if verbose:
         print_check(step, checked, verbose)
     else:
         print_summary(step, verbose)
     if device.type == "cpu" and not impls:  # on a GPU the kernels are about to be compiled for real
-        return [step, compile_step(baselines, verbose)], checked
+        return [step, compile_step(asked.lookup.folder, verbose)], checked
     return [step], checked

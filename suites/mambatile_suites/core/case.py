@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar, Self
 
@@ -110,23 +110,29 @@ class NamedCase:
 
     @classmethod
     def parse(cls, name: str) -> Self:
-        def refuse(why: str) -> CannotJudgeError:
-            return CannotJudgeError(f"The case {name!r} {why}. A name looks like {cls.EXAMPLE}.")
+        case = cls.spelled(name)
+        if flaw := case.flaw():
+            raise cls._refusal(name, flaw)
+        return case
 
+    @classmethod
+    def spelled(cls, name: str) -> Self:
+        """Return the case that a name spells, which may have a flaw."""
         values: dict[str, Any] = {}
         words = name.strip().removeprefix(f"{cls.PREFIX}-" if cls.PREFIX else "").split("-")
         for word in (word for word in words if word not in cls.OPTIONS):
             if not (read := cls._read(word)):
-                raise refuse(f"has the unknown part {word!r}")
+                raise cls._refusal(name, f"has the unknown part {word!r}")
             if read[0] in values:
-                raise refuse(f"gives its {read[0]} twice")
+                raise cls._refusal(name, f"gives its {read[0]} twice")
             values[read[0]] = read[1]
         if missing := [field for field in cls.required() if field not in values]:
-            raise refuse(f"lacks its {' and '.join(missing)}")
-        case = cls(**values, options=frozenset(words).intersection(cls.OPTIONS))
-        if flaw := case.flaw():
-            raise refuse(flaw)
-        return case
+            raise cls._refusal(name, f"lacks its {' and '.join(missing)}")
+        return cls(**values, options=frozenset(words).intersection(cls.OPTIONS))
+
+    @classmethod
+    def _refusal(cls, name: str, why: str) -> CannotJudgeError:
+        return CannotJudgeError(f"The case {name!r} {why}. A name looks like {cls.EXAMPLE}.")
 
     @classmethod
     def required(cls) -> list[str]:
@@ -137,7 +143,7 @@ class NamedCase:
     def _read(cls, word: str) -> tuple[str, Any] | None:
         """The field that a word gives, and its value."""
         numbered = cls.SIZES | {"s": "seed"}
-        if (number := re.fullmatch(r"([a-z]+)([0-9]{1,12})", word)) and number[1] in numbered:
+        if (number := re.fullmatch(r"([a-z_]+)([0-9]{1,12})", word)) and number[1] in numbered:
             return numbered[number[1]], int(number[2])
         return next(((field, word) for field, values in cls.WORDS.items() if word in values), None)
 
@@ -158,3 +164,67 @@ class NamedCase:
 
     def _option_words(self) -> list[str]:
         return [option for option in self.OPTIONS if option in self.options]
+
+
+@dataclass(frozen=True, kw_only=True)
+class GradientCase(NamedCase):
+    """What the cases of an operator's gradients add to those of its forward pass: which inputs require grad."""
+
+    DIFFERENTIABLE: ClassVar[dict[str, tuple[str, ...]]]  # an input: the options that pass it, unless all cases do
+
+    only: tuple[str, ...] = ()  # the inputs that require grad ("only.x.dt_bias"), if not all do
+
+    @property
+    def differentiable(self) -> tuple[str, ...]:
+        inputs = self.DIFFERENTIABLE.items()
+        return tuple(name for name, words in inputs if not words or self.options.intersection(words))
+
+    @property
+    def wanted(self) -> tuple[str, ...]:
+        return self.only or self.differentiable
+
+    def flaw(self) -> str | None:
+        if absent := [name for name in self.only if name not in self.differentiable]:
+            return f"asks for the gradient of {absent[0]}, which is none of {', '.join(self.differentiable)}"
+        return super().flaw()
+
+    def but(self, **changes: Any) -> Self:
+        case = super().but(**changes)
+        only = tuple(name for name in case.differentiable if name in case.only)
+        return replace(case, only=() if only == case.differentiable else only)
+
+    def narrowed(self, declared: Any) -> Self:
+        case = super().narrowed(declared)
+        offered = self.DIFFERENTIABLE if declared.gradients is None else declared.gradients
+        return case.but(only=[name for name in case.wanted if name in offered] or offered)
+
+    def obeys(self, declared: Any) -> bool:
+        return super().obeys(declared) and (declared.gradients is None or set(self.wanted) <= set(declared.gradients))
+
+    @classmethod
+    def check_declaration(cls, declared: Any) -> None:
+        super().check_declaration(declared)
+        for name in declared.gradients or ():
+            known_name(name, cls.DIFFERENTIABLE)
+
+    def simpler(self) -> Iterator[Self]:
+        yield self.but(only=())
+        yield from super().simpler()
+
+    @classmethod
+    def parse(cls, name: str) -> Self:
+        return super().parse(name).but()  # which puts `only` in order
+
+    @classmethod
+    def _read(cls, word: str) -> tuple[str, Any] | None:
+        first, *names = word.split(".")
+        return ("only", tuple(dict.fromkeys(names))) if first == "only" and names else super()._read(word)
+
+    def _option_words(self) -> list[str]:
+        return [*super()._option_words(), *[".".join(("only", *self.only))] * bool(self.only)]
+
+
+def known_name(name: str, known: Iterable[str]) -> str:
+    if name not in known:
+        raise CannotJudgeError(f"The declaration names {name!r}, which is none of {', '.join(known)}.")
+    return name

@@ -2,7 +2,7 @@
 
 import enum
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -14,9 +14,11 @@ import mambatile
 from mambatile.runtime import toolchain
 from mambatile.runtime.launch import Gpu, gpu_of
 from mambatile.runtime.tuning.space import Configuration, Space
-from mambatile_reference.peers import MAMBA_SSM, PEERS, mamba, triton_interpreter
+from mambatile_reference.peers import MAMBA_SSM, PEERS, mamba
+from mambatile_suites.core import interpreters
+from mambatile_suites.core.markers import CANDIDATES, Prepared
 from mambatile_suites.core.status import CannotJudgeError
-from mambatile_suites.core.supports import Supports
+from mambatile_suites.core.supports import Supports, declared_by
 
 Function = Callable[..., Any]
 OURS, TORCH = "mambatile", "mambatile-torch"
@@ -38,6 +40,7 @@ class Language(enum.Enum):
     PYTORCH = enum.auto()
     CUTILE = enum.auto()
     TRITON = enum.auto()
+    FOUND_OUT = enum.auto()  # a user's function, which was seen to launch a kernel in one of those two
 
 
 @dataclass(frozen=True)
@@ -78,6 +81,7 @@ class Implementation:
     supports: Supports = Supports()
     tf32: bool = True  # whether its float32 matmuls may be tf32
     load_space: Callable[[], Space] | None = None  # its tuning space
+    candidates: Sequence[Mapping[str, Any]] = ()  # or else keyword arguments to search
     autotuner: Autotuner | None = None
     configurations: Configurations | None = None
     repeats_ours: Callable[[Any, Gpu], bool] | None = None  # whether `mambatile` runs the same kernels on a case
@@ -109,13 +113,13 @@ def cutile_absence(device: torch.device) -> str | None:
     return str(problem) if problem else None
 
 
-def of_ours(name: str, function: str, label: str, **more: Any) -> Implementation:
-    """Return one of `BACKENDS`, for the function of this name in `mambatile`."""
+def of_ours(name: str, function: Function, label: str, **more: Any) -> Implementation:
+    """Return one of `BACKENDS`, for a function of `mambatile`."""
     language = Language.PYTORCH if name == TORCH else Language.CUTILE
     return Implementation(name, label, partial(_on_backend, BACKENDS[name], function), language=language, **more)
 
 
-def without_matmuls(function: str, mamba_ssm: Function) -> list[Implementation]:
+def without_matmuls(function: Function, mamba_ssm: Function) -> list[Implementation]:
     """Return our two backends and mamba_ssm's function, for an operator that has no matmul and nothing to tune."""
     return [
         of_ours(OURS, function, "cuTile", tf32=False),
@@ -124,6 +128,21 @@ def without_matmuls(function: str, mamba_ssm: Function) -> list[Implementation]:
             MAMBA_SSM.name, "Triton", partial(_on_triton, mamba_ssm), Role.PEER, Language.TRITON, tf32=False
         ),
     ]
+
+
+def of_function(name: str, function: Function, declared: Supports | None = None, **more: Any) -> Implementation:
+    """Return a user's function, with what is attached to it. `declared` replaces its own declaration."""
+    declared = declared or declared_by(function)
+    return Implementation(
+        name,
+        "user's function" + ", with an untimed prepare step" * isinstance(function, Prepared),
+        partial(as_it_is, function),
+        needs_gpu=not declared.cpu,
+        supports=declared,
+        tf32=declared.tf32,
+        candidates=getattr(function, CANDIDATES, ()),
+        **more,
+    )
 
 
 def of_installed_peers(faults: Sequence[KnownFault]) -> list[KnownFault]:
@@ -135,9 +154,9 @@ def recognise(faults: Sequence[KnownFault], case: Any, message: str) -> KnownFau
 
 
 @contextmanager
-def _on_backend(name: str, function: str) -> Iterator[Function]:
+def _on_backend(name: str, function: Function) -> Iterator[Function]:
     with mambatile.backend(name):
-        yield getattr(mambatile, function)
+        yield function
 
 
 @contextmanager
@@ -149,6 +168,6 @@ def _on_triton(function: Function) -> Iterator[Function]:
 
 @contextmanager
 def as_it_is(function: Function) -> Iterator[Function]:
-    """Yield a function. Without a GPU, any Triton kernels of its forward and backward pass are interpreted."""
-    with triton_interpreter.mended():
+    """Yield a function. Without a GPU, the Triton and cuTile kernels of its two passes are interpreted."""
+    with interpreters.interpreting():
         yield function

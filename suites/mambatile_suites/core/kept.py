@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from pathlib import Path
 
+from mambatile_suites.core import project
 from mambatile_suites.core.case import NamedCase
 from mambatile_suites.core.registry import parse_case
 from mambatile_suites.core.status import CannotJudgeError
@@ -19,6 +20,22 @@ def read_kept(path: Path) -> list[NamedCase]:
         except CannotJudgeError as error:
             raise CannotJudgeError(f"{path}, line {number}: {error}") from None
     return cases
+
+
+def users(option: Path | None) -> list[NamedCase]:
+    """Return the cases in the list that `--keep` or else the project names."""
+    path = _users_list(option)
+    return read_kept(path) if path else []
+
+
+def add_to_users(option: Path | None, names: Iterable[str]) -> None:
+    if (path := _users_list(option)) and (new := keep(path, names)):
+        print(f"Added to {path}: {', '.join(new)}")
+
+
+def _users_list(option: Path | None) -> Path | None:
+    here = project.current()
+    return option or (here.path(here.settings.keep) if here.settings.keep else None)
 
 
 def keep(path: Path, names: Iterable[str]) -> list[str]:

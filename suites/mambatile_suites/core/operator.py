@@ -60,7 +60,7 @@ def _by_keyword(function: Function, inputs: Inputs) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class Operator(Generic[C]):
-    function: str  # its name in `mambatile`
+    function: Function  # has the signature that implementations have; its name is for messages
     case: type[C]
     make_inputs: Callable[[C, torch.device], Inputs]
     expect: Callable[[Inputs], Judge]  # given inputs that no call has touched
@@ -70,6 +70,7 @@ class Operator(Generic[C]):
     large: Sequence[C] = ()  # in every run on a GPU
     implementations: Sequence[Implementation] = ()
     grids: Mapping[str, Sequence[str]] = field(default_factory=dict)  # the names of the cases to benchmark
+    default_grids: tuple[str, str]  # the two of those that `run` times: on a GPU, and on a CPU
     compiled: Mapping[str, Sequence[str]] = field(default_factory=dict)  # for the compile check: backends, by case
     tuning: Tuning | None = None
     # What a run must reach, by name. The report counts these, and each dtype and option.
@@ -79,9 +80,8 @@ class Operator(Generic[C]):
     # What our own kernels promise beyond that, and no other implementation is held to. Each returns a fault, if any.
     conventions: Sequence[Callable[[Inputs, Any], str | None]] = ()
     writes: tuple[str, ...] = ()  # the arguments that it updates in place
-    activations: tuple[str, ...] = (
-        "x",
-    )  # the inputs, cotangents too, that may have any sign and change between samples
+    # The inputs, cotangents too, whose signs change between samples. By default the first that has both signs.
+    activations: tuple[str, ...] = ()
     call: Callable[[Function, Inputs], Any] = _by_keyword  # is timed; returns what is judged, written arguments too
     has_every_property: Callable[[C], bool] = lambda case: True  # whether each of them applies to a case
     triton_blocks: Callable[[C], int] = lambda case: 1  # roughly how many Triton's interpreter would run

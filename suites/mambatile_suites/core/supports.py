@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from mambatile_suites.core.case import DTYPES, NamedCase
+from mambatile_suites.core.case import DTYPES, NamedCase, known_name
 from mambatile_suites.core.status import CannotJudgeError
 
 C = TypeVar("C", bound=NamedCase)
@@ -14,7 +14,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 ATTRIBUTE = "mambatile_supports"
 ANY_SIZE = range(1, 2**40)
 NEIGHBOURS = 600  # how many other values of one size are tried, to mend a case
-SWITCHES = ("deterministic", "tf32", "whole_chunks", "final_states", "final_gradient")
+SWITCHES = ("deterministic", "tf32", "whole_chunks", "final_states", "final_gradient", "cpu")
 LISTS = ("dtypes", "options", "without", "gradients")
 
 
@@ -33,6 +33,7 @@ class Supports:
     tf32: bool = True
     gradients: tuple[str, ...] | None = None  # None: every input has one
     final_gradient: bool = True
+    cpu: bool = True
 
     def __call__(self, function: F) -> F:
         setattr(function, ATTRIBUTE, self)
@@ -91,6 +92,7 @@ def supports(
     tf32: bool = True,
     gradients: bool | Iterable[str] = True,
     final_gradient: bool = True,
+    cpu: bool = True,
     **sizes: int | Iterable[int],
 ) -> Supports:
     """Declare what a kernel takes. Every case is then moved to the nearest one inside that.
@@ -106,24 +108,26 @@ def supports(
         tf32: whether its matmuls may be tf32. If not, float32 is held to far more digits.
         gradients: whether it has a backward pass, or the only inputs that get a gradient, such as "x" and "dt".
         final_gradient: whether gradients flow from the final state too.
-        sizes: the values of batch, length, heads, groups, headdim, dstate or chunk_size: a number, list or range.
+        cpu: whether it takes CPU tensors, if only under an interpreter.
+        sizes: the values of the operator's sizes, such as the scan's headdim: a number, list or range.
     """
     spellings = {spelling: short for short, long in DTYPES.items() for spelling in (short, long)}
-    short = tuple(spellings[known_name(str(dtype).removeprefix("torch."), spellings)] for dtype in _listed(dtypes))
+    short = tuple(spellings[known_name(str(dtype).removeprefix("torch."), spellings)] for dtype in listed(dtypes))
     if not short:
         raise CannotJudgeError(f"The declaration has no dtype. Choose from {', '.join(DTYPES)}.")
     return Supports(
         short,
         {size: _rising(size, values) for size, values in sizes.items()},
-        None if options is None else _listed(options),
-        _listed(without),
+        None if options is None else listed(options),
+        listed(without),
         where,
         whole_chunks,
         final_states,
         deterministic,
         tf32,
-        None if gradients is True else _listed(gradients or ()),
+        None if gradients is True else listed(gradients or ()),
         final_gradient,
+        cpu,
     )
 
 
@@ -157,7 +161,7 @@ def parse_supports(text: str) -> Supports:
     return supports(**declared)
 
 
-def _listed(values: Any) -> tuple[Any, ...]:
+def listed(values: Any) -> tuple[Any, ...]:
     """One value may stand wherever a list may."""
     return tuple(values) if isinstance(values, Iterable) and not isinstance(values, str) else (values,)
 
@@ -166,16 +170,10 @@ def _rising(size: str, values: int | Iterable[int]) -> Sequence[int]:
     if isinstance(values, range) and values.step > 0:
         rising: Sequence[int] = values[values.start == 0 :]
     else:
-        rising = sorted(_listed(values)) if all(type(each) is int for each in _listed(values)) else []
+        rising = sorted(listed(values)) if all(type(each) is int for each in listed(values)) else []
     if not rising or rising[0] < 1:
         raise CannotJudgeError(f"The declaration has {size}={values!r}. Give whole numbers from 1 up.")
     return rising
-
-
-def known_name(name: str, known: Iterable[str]) -> str:
-    if name not in known:
-        raise CannotJudgeError(f"The declaration names {name!r}, which is none of {', '.join(known)}.")
-    return name
 
 
 def _by_distance(values: Sequence[int], target: int) -> Iterator[int]:

@@ -3,8 +3,9 @@
 import math
 from collections.abc import Callable, Sequence
 
-import torch
 from torch import Tensor
+
+from mambatile.runtime.poison import poison_of
 
 
 def slices(tensors: Sequence[Tensor], misaligned: bool = False, least_width: int = 0, leading: int = 2) -> list[Tensor]:
@@ -44,5 +45,5 @@ BY_OPTION: dict[str, Callable[[Tensor, bool], Tensor]] = {"strided": strided, "p
 
 
 def _blank(like: Tensor, sizes: Sequence[int], misaligned: bool) -> Tensor:
-    filler = math.nan if like.is_floating_point() else torch.iinfo(like.dtype).max
+    filler = poison_of(like.dtype)
     return like.new_full((math.prod(sizes) + misaligned,), filler)[int(misaligned) :].view(*sizes)

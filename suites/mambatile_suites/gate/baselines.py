@@ -5,16 +5,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from mambatile_suites.core import project
 from mambatile_suites.core.status import CannotJudgeError
 from mambatile_suites.gate.changes import stack_changes
 from mambatile_suites.gate.model import Header, Run
 from mambatile_suites.gate.runfile import read_run
 from mambatile_suites.gate.verdict import restrict
 
-LOCAL = Path("baselines")
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries the baselines inside the package; in a checkout they lie at its root.
-SHIPPED = _PACKAGE / "stored_baselines" if (_PACKAGE / "stored_baselines").is_dir() else _PACKAGE.parents[1] / LOCAL
+_CARRIED = _PACKAGE / "stored_baselines"
+SHIPPED = _CARRIED if _CARRIED.is_dir() else _PACKAGE.parents[1] / "baselines"
 
 
 class Baseline(NamedTuple):
@@ -79,10 +80,16 @@ def _distance(base: Run, header: Header) -> int:
     return len(stack_changes(header.stack, base.header.stack))
 
 
+def own() -> Path:
+    """Return the project's folder of baselines."""
+    here = project.current()
+    return here.path(here.settings.baselines)
+
+
 def search_path(explicit: Path | None) -> list[Path]:
     """Return the folders to look in, first to last. One that the user names must exist."""
     if explicit is None:
-        return [LOCAL] if LOCAL.resolve() == SHIPPED else [LOCAL, SHIPPED]
+        return [own()] if own().resolve() == SHIPPED else [own(), SHIPPED]
     if not explicit.is_dir():
         raise CannotJudgeError(f"--baselines is {explicit}, which is not a folder. Mend the name, or make the folder.")
     return [explicit]

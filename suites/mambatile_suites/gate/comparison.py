@@ -1,5 +1,6 @@
 """What a run was judged against. It is stored in the run file, so that `report` gives the same verdict anywhere."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -46,8 +47,8 @@ class _Stored(msgspec.Struct):
     options: list[str]
 
 
-def comparison_with(baseline: Baseline | None, threshold: float | None, tuned: bool = False) -> Comparison:
-    options = [*(baseline.options() if baseline else []), *["--tuned"] * tuned]
+def comparison_with(baseline: Baseline | None, threshold: float | None, more: Sequence[str] = ()) -> Comparison:
+    options = [*(baseline.options() if baseline else []), *more]
     return Comparison(baseline.run if baseline else None, threshold or THRESHOLD, options)
 
 

@@ -87,6 +87,11 @@ def plausibility(run: Run, where: str = "") -> Iterator[Finding]:
             yield Finding(status, summary, each.impl, each.case, [why, "The timed call did not do all of its work."])
 
 
+def interpreted(run: Run) -> set[str]:
+    """Return the implementations that a CPU can check, and cannot time."""
+    return {skip.impl for skip in run.header.skipped if skip.kind == "interpreted"}
+
+
 def completeness(run: Run) -> Iterator[Finding]:
     header = run.header
     if not header.gated:
@@ -103,6 +108,6 @@ def completeness(run: Run) -> Iterator[Finding]:
     planned = {impl for impl, _ in header.planned}
     checked = {each.impl for each in header.checked}
     for impl in header.gated:
-        if impl not in measured and (impl in planned or impl not in checked):
+        if impl not in measured and (impl not in checked or (impl in planned and impl not in interpreted(run))):
             reasons = dict.fromkeys(f"{skip.kind}: {skip.reason}" for skip in header.skipped if skip.impl == impl)
             yield Finding(Status.CANNOT_JUDGE, f"{impl} was measured on no case", impl, details=list(reasons)[:3])

@@ -133,7 +133,8 @@ class Skip:
 
     impl: str
     case: str
-    kind: Literal["unsupported", "unavailable", "out-of-memory", "error"]  # unavailable: not installed or not tuned
+    # unavailable: not installed or not tuned. interpreted: its kernels need a GPU to be timed, and there is none.
+    kind: Literal["unsupported", "unavailable", "interpreted", "out-of-memory", "error"]
     reason: str
 
 

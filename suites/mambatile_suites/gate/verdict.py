@@ -9,7 +9,15 @@ from pathlib import Path
 from mambatile_suites.core.status import Status, worst
 from mambatile_suites.gate.changes import Change, changes, stack_changes
 from mambatile_suites.gate.drift import Group, by_machine
-from mambatile_suites.gate.findings import Finding, Pair, completeness, correctness, impossibility, plausibility
+from mambatile_suites.gate.findings import (
+    Finding,
+    Pair,
+    completeness,
+    correctness,
+    impossibility,
+    interpreted,
+    plausibility,
+)
 from mambatile_suites.gate.model import Run, Skip
 from mambatile_suites.gate.rows import EAGER, Row, pair_up, row_findings
 from mambatile_suites.gate.runfile import DEFAULT_RUN
@@ -151,7 +159,7 @@ def _coverage(new: Run, base: Run, explained: set[Pair]) -> Iterator[Finding]:
         yield Finding(Status.CANNOT_JUDGE, summary, *pair, details)
     shared = {each.impl for each in base.measurements if (each.impl, each.case) in now}
     for impl in new.header.gated:
-        if impl not in shared:
+        if impl not in shared and impl not in interpreted(new):
             yield Finding(Status.CANNOT_JUDGE, f"the run and the baseline have no case of {impl} in common", impl)
 
 

@@ -71,7 +71,7 @@ class Setup:
         cases, folders = [Case.parse(name) for name in names], stored_records(self.baselines, self.device)
         studies = [
             study
-            for space in tuning.spaces(list(PEERS), self.device)
+            for space in tuning.spaces(PEERS, self.device)
             for study in tuning.studies(space, tuning.unserved(space, cases, folders, self.device), self.device)
         ]
         tuning.search(studies, self.device)

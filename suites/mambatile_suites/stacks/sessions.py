@@ -18,7 +18,7 @@ from mambatile_suites.stacks.plan import FILES, make_plan
 from mambatile_suites.stacks.request import StackRequest, choose_flavour, parse_request, require_gpu
 
 SOURCE_ROOTS = ("kernels", "reference", "suites")
-GPU_COMMANDS = ("run", "check", "tune", "bench", "versus", "reproduce")
+GPU_COMMANDS = ("run", "check", "tune", "bench", "versus", "bisect", "reproduce")
 FILE_COMMANDS = ("merge", "compare", "accept", "report", "reproduce")
 
 

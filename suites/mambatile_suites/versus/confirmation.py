@@ -9,7 +9,7 @@ from mambatile_suites.gate.model import Confirmation, Stage
 from mambatile_suites.gate.runfile import parse_run, read_document, write_document
 from mambatile_suites.gate.verdict import Verdict, judge
 from mambatile_suites.gate.wording import counted, listed, one_line
-from mambatile_suites.versus.sides import HERE, modules_of, open_side, take_turns
+from mambatile_suites.versus.sides import HERE, Code, open_side, take_turns
 
 STEP = "confirm"
 
@@ -26,7 +26,8 @@ def confirm(path: Path, verdict: Verdict, options: list[str], baseline: Path | N
         print(f"Interleaving runs with the baseline's commit, {commit[:12]}: {listed(cases)}", flush=True)
         asked = [*options, *(f"--impl={impl}" for impl in impls), *(f"--case={case}" for case in cases)]
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-            sides = open_side(commit, Path(scratch, "base"), modules_of(impls)), open_side(HERE, Path(scratch), [])
+            code = Code(impls)
+            sides = open_side(commit, Path(scratch, "base"), code), open_side(HERE, Path(scratch), code)
             before, after = take_turns(sides, asked, Path(scratch), baseline)
         result = judge(after, before, verdict.threshold)
         rows = {(row.impl, row.case): row for row in result.rows}

@@ -1,11 +1,14 @@
 """One side of a comparison: a Python and a folder in which to run `mambatile`."""
 
 import os
+import shutil
 import subprocess
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from mambatile_suites.core import project
 from mambatile_suites.core.progress import Progress
 from mambatile_suites.core.status import CannotJudgeError
 from mambatile_suites.gate.findings import PEERS
@@ -15,8 +18,8 @@ from mambatile_suites.gate.runfile import read_run
 
 HERE = "."
 OURS = "mambatile"
-# Where a checkout may keep its packages: ours, and the two usual layouts of a user's project.
-SOURCE_ROOTS = ("kernels", "reference", "suites", "src", ".")
+# Where a checkout may keep its packages without saying so: ours, and the usual layouts of a user's project.
+SOURCE_ROOTS = ("kernels", "reference", "suites", "src", "python", ".")
 LOCATE = """
 import importlib.util, sys
 spec = importlib.util.find_spec(sys.argv[1])
@@ -25,54 +28,96 @@ print(spec.origin or next(iter(spec.submodule_search_locations)))
 
 
 @dataclass(frozen=True)
+class Code:
+    """The code under test, and what a checkout needs before it can be imported. The project fills in what is empty."""
+
+    impls: Sequence[str] = ()
+    source: Sequence[Path] = ()  # from the working folder
+    build: str | None = None
+
+    def options(self) -> list[str]:
+        return [*(f"--source={folder}" for folder in self.source), *[f"--build={self.build}"] * bool(self.build)]
+
+    def modules(self, within: project.Project) -> list[str]:
+        """Return the top-level modules that hold it."""
+        tested = [impl for impl in self.impls or within.subjects or [OURS] if impl not in PEERS]
+        return sorted({within.module_of(impl) or OURS for impl in tested})
+
+
+@dataclass(frozen=True)
 class Side:
     name: str
     python: Path
     folder: Path
-    checkout: Path | None = None  # of a commit
+    roots: Sequence[Path] = ()  # where it imports from first
+
+    @property
+    def variables(self) -> dict[str, str]:
+        path = os.pathsep.join(filter(None, [*map(str, self.roots), os.environ.get("PYTHONPATH")]))
+        programs = os.pathsep.join([str(self.python.parent), os.environ.get("PATH", os.defpath)])
+        return {**os.environ, "PYTHONPATH": path, "PATH": programs, "PYTHONIOENCODING": "utf-8"}
 
     def run(self, *arguments: str | Path) -> "subprocess.CompletedProcess[str]":
-        roots = [self.folder, *(self.checkout / root for root in SOURCE_ROOTS)] if self.checkout else []
-        path = os.pathsep.join(filter(None, [*map(str, roots), os.environ.get("PYTHONPATH")]))
-        variables = {**os.environ, "PYTHONPATH": path, "PYTHONIOENCODING": "utf-8"}
         command = [self.python, *arguments]
-        return subprocess.run(command, cwd=self.folder, env=variables, capture_output=True, encoding="utf-8")
+        return subprocess.run(command, cwd=self.folder, env=self.variables, capture_output=True, encoding="utf-8")
 
     def mambatile(self, *arguments: str | Path) -> "subprocess.CompletedProcess[str]":
         return self.run("-m", "mambatile_suites", *arguments)
 
 
-def modules_of(impls: list[str]) -> list[str]:
-    """The top-level modules that hold the code under test."""
-    tested = [impl for impl in impls or [OURS] if impl not in PEERS]
-    return sorted({impl.partition(":")[0].partition(".")[0] if ":" in impl else OURS for impl in tested})
+def open_side(name: str, scratch: Path, code: Code) -> Side:
+    """`name` is the working tree, a virtual environment or a git revision, which is cloned into `scratch`."""
+    python = Path(sys.executable) if name == HERE else environment_of(name)
+    if python:
+        side = _built(Side(name, python, Path.cwd()), code)
+        # A package that nothing installs is imported from where a commit's would be.
+        unfound = [each for each in code.modules(project.current()) if not side.run("-c", LOCATE, each).stdout]
+        return replace(side, roots=[*side.roots, *(side.folder / root for root in SOURCE_ROOTS if unfound)])
 
-
-def open_side(name: str, scratch: Path, modules: list[str]) -> Side:
-    """`name` is the working tree, a virtual environment or a git revision. `modules` hold the code under test."""
-    if name == HERE:
-        return Side(name, Path(sys.executable), Path.cwd())
-    for python in (Path(name, "bin", "python"), Path(name, "Scripts", "python.exe")):
-        if python.is_file():
-            return Side(name, python.absolute(), Path.cwd())
-
-    commit = _git(name, "rev-parse", "--verify", "--end-of-options", f"{name}^{{commit}}")
-    _git(name, "clone", "--quiet", "--shared", "--no-checkout", _git(name, "rev-parse", "--show-toplevel"), scratch)
-    _git(name, "-C", scratch, "checkout", "--quiet", "--detach", commit)
-    folder = scratch / _git(name, "rev-parse", "--show-prefix")
-    side = Side(name, Path(sys.executable), folder if folder.is_dir() else scratch, scratch)
+    commit = git(name, "rev-parse", "--verify", "--end-of-options", f"{name}^{{commit}}")
+    top = Path(git(name, "rev-parse", "--show-toplevel"))
+    git(name, "clone", "--quiet", "--shared", "--no-checkout", top, scratch)
+    git(name, "-C", scratch, "checkout", "--quiet", "--detach", commit)
+    folder = scratch / git(name, "rev-parse", "--show-prefix")
+    folder = folder if folder.is_dir() else scratch
+    here = project.current()
+    if (settings := here.root / project.FILE).is_file() and here.root.is_relative_to(top):
+        (lent := scratch / here.root.relative_to(top)).mkdir(parents=True, exist_ok=True)
+        shutil.copy(settings, lent / project.LENT)
+    roots = [folder, *(base / root for base in (project.find(folder).root, scratch) for root in SOURCE_ROOTS)]
+    side = _built(Side(name, Path(sys.executable), folder, roots), code)
     # An installed copy that wins the import would be timed on both sides, and always pass.
-    origins = [side.run("-c", LOCATE, module).stdout.strip() for module in modules]
-    for module, origin in zip(modules, origins, strict=True):
+    for module in code.modules(project.find(folder)):
+        origin = side.run("-c", LOCATE, module).stdout.strip()
         if not origin or not Path(origin).resolve().is_relative_to(scratch.resolve()):
             raise CannotJudgeError(
                 f"At {name}, {module} is imported from {origin or 'nowhere'}, not from that commit. "
-                "Keep it in the working folder, or at the top of the repository or of its src/."
+                "Name the folder that holds it with --source, and what builds it with --build."
             )
     return side
 
 
-def _git(name: str, *arguments: str | Path) -> str:
+def environment_of(name: str) -> Path | None:
+    """Return the Python of the virtual environment in this folder, if there is one."""
+    places = (Path(name, "bin", "python"), Path(name, "Scripts", "python.exe"))
+    return next((python.absolute() for python in places if python.is_file()), None)
+
+
+def _built(side: Side, code: Code) -> Side:
+    within = project.find(side.folder)
+    given = [side.folder / os.path.relpath(folder) for folder in code.source]
+    side = replace(side, roots=[*(given or [within.root / each for each in within.settings.source]), *side.roots])
+    if command := code.build or within.settings.build:
+        place = side.folder if code.build else within.root
+        done = subprocess.run(
+            command, shell=True, cwd=place, env=side.variables, capture_output=True, encoding="utf-8", errors="replace"
+        )
+        if done.returncode:
+            raise CannotJudgeError(f"At {side.name}, the build failed:\n{(done.stdout + done.stderr).strip()[-2000:]}")
+    return side
+
+
+def git(name: str, *arguments: str | Path) -> str:
     done = subprocess.run(["git", *arguments], capture_output=True, encoding="utf-8")
     if done.returncode:
         said = " ".join(done.stderr.split())
@@ -104,9 +149,16 @@ def take_turns(
     return pooled(*runs[0]), pooled(*runs[1])
 
 
-def grid_options(grid: str | None) -> list[str]:
-    """A commit runs in another folder, and both sides must read one file."""
-    return [f"--grid={Path(grid).resolve() if Path(grid).is_file() else grid}"] if grid else []
+def bench_options(
+    impls: Sequence[str], grid: str | None, cases: Sequence[str], operators: Sequence[str], declared: str
+) -> list[str]:
+    """Return the options of each turn. A commit runs in another folder, and all sides must read one grid file."""
+    here = project.current()
+    names = list(map(here.name_of, impls))
+    file = here.grid_file(grid, names)
+    given: dict[str, Sequence[object]] = {"impl": names, "grid": [file.resolve() if file else grid], "case": cases}
+    given |= {"operator": operators, "supports": [declared]}
+    return [f"--{key}={value}" for key, values in given.items() for value in values if value]
 
 
 def pooled(first: Run, second: Run) -> Run:

@@ -7,7 +7,6 @@ import pytest
 import torch
 import zoo
 
-import mambatile
 from mambatile_suites.check.examine import Depth, Examiner
 from mambatile_suites.check.plan import meta_inputs
 from mambatile_suites.core import registry, storage
@@ -24,13 +23,13 @@ NOT_VARIED = {("grad", "cu_seqlens"), ("grad", "return_varlen_states")}
 ARGUMENTS = [
     (operator.name, name)
     for operator in registry.everything()
-    for name in inspect.signature(getattr(mambatile, operator.function)).parameters
+    for name in inspect.signature(operator.function).parameters
     if (operator.name, name) not in NOT_VARIED
 ]
 
 
 def arguments_of(case):
-    signature = inspect.signature(getattr(mambatile, registry.operator_of(case).function))
+    signature = inspect.signature(registry.operator_of(case).function)
     return {name: meta_inputs(case).get(name, each.default) for name, each in signature.parameters.items()}
 
 
@@ -49,7 +48,7 @@ def test_every_argument_in_the_signature_is_varied(operator, name):
         assert any(arguments_of(case)[name] != arguments_of(twin)[name] for case, twin in twins)
         return
 
-    parameter = inspect.signature(getattr(mambatile, described.function)).parameters[name]
+    parameter = inspect.signature(described.function).parameters[name]
     assert (len(tensors) < len(calls)) == ("None" in str(parameter.annotation))
     assert {tensor.is_contiguous() for tensor in tensors} == {True, False}
     assert {tensor.storage_offset() % 2 for tensor in tensors} == {0, 1}

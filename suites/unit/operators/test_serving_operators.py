@@ -31,7 +31,7 @@ def fault_of(case, device, function=None):
     operator = registry.operator_of(case)
     inputs = operator.make_inputs(case, device)
     expectation = operator.expect(inputs)
-    return expectation.judge(operator.call(function or getattr(mambatile, operator.function), inputs), False).fault
+    return expectation.judge(operator.call(function or operator.function, inputs), False).fault
 
 
 @pytest.mark.parametrize("place", PLACES)
@@ -60,7 +60,7 @@ def test_cutile_accepts_the_launch(case):
 
     operator, launches = registry.operator_of(case), []
     with standing_in(StandIn("meta", Gpu("H100", 90, 132), launches.append)):
-        operator.call(getattr(mambatile, operator.function), operator.make_inputs(case, torch.device("meta")))
+        operator.call(operator.function, operator.make_inputs(case, torch.device("meta")))
     assert export(launches[-1], 90, "tileir_bytecode")
 
 

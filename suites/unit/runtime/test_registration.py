@@ -35,7 +35,7 @@ def results(name, function, inputs):
 
 
 def public(name):
-    return getattr(mambatile, operator_of(name).function)
+    return operator_of(name).function
 
 
 def differentiable(inputs):

@@ -27,7 +27,7 @@ def built_in_launches(arch: int) -> "dict[Row, Launch]":
 
     card, multiprocessors = TARGETS[arch]
     rows = {}
-    for case, backends in (each for operator in registry.everything() for each in operator.compiled.items()):
+    for case, backends in (each for operator in registry.built_in() for each in operator.compiled.items()):
         parsed = registry.parse_case(case)
         operator = registry.operator_of(parsed)
         launches: list[Launch] = []
@@ -35,7 +35,7 @@ def built_in_launches(arch: int) -> "dict[Row, Launch]":
             inputs = operator.make_inputs(parsed, torch.device("meta"))
             recorder = StandIn("meta", Gpu(card, arch, multiprocessors), launches.append)
             with standing_in(recorder), mambatile.backend(backend):
-                operator.call(getattr(mambatile, operator.function), inputs)
+                operator.call(operator.function, inputs)
         names = [kernel_function(launch.kernel).__name__ for launch in launches]
         for index, (name, launch) in enumerate(zip(names, launches, strict=True)):
             earlier = names[:index].count(name)

@@ -106,7 +106,7 @@ def _traces(pool: Pool) -> dict[Trial, Trace]:
 def _trials() -> Iterator[Trial]:
     """A part of what `mambatile check` runs, by default and with `--configuration all`."""
     kept = read_kept(REGRESSIONS)
-    for operator in map(registry.load, registry.names()):
+    for operator in registry.built_in():
         own = [case for case in kept if type(case) is operator.case]
         if operator.name != registry.DEFAULT:
             cases = [*operator.fixed, *own, *draw(operator, DRAWS, seed=0)]

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from torch import Tensor
 
 from mambatile_suites.core import views
-from mambatile_suites.core.case import DTYPES, NamedCase, described_mixes
+from mambatile_suites.core.case import DTYPES, GradientCase, NamedCase, described_mixes
+from mambatile_suites.core.gradients import WANTED
 from mambatile_suites.core.inputs import Draws, Inputs, mixed
 from mambatile_suites.core.operator import option_sets
 
@@ -37,7 +38,9 @@ class NormCase(NamedCase):
         "misaligned": "no tensor starts at a multiple of 16 bytes",
     }
     EXCLUSIVE = (("z", "zlast"), ("heads", "shared"), ("sliced", *views.BY_OPTION), tuple(MIXES))
+    ARGUMENTS: ClassVar = {"z": ("z", "zlast"), "bias": ("bias",)}
     MIXES = MIXES
+    KINDS: ClassVar = {"views": ("sliced", *views.BY_OPTION, "misaligned")}
     SCALE = "rows"
     EXAMPLE = "norm-r2048-w5120-bf16-z"
 
@@ -100,12 +103,13 @@ def drawn(draw: st.DrawFn, kind: type[NormCase] = NormCase) -> NormCase:
 
 
 @dataclass(frozen=True, kw_only=True)
-class NormGradCase(NormCase):
+class NormGradCase(GradientCase, NormCase):
     PREFIX = "normgrad"
+    DIFFERENTIABLE: ClassVar = {"x": (), "z": ("z", "zlast"), "weight": (), "bias": ("bias",)}
     EXAMPLE = "normgrad-r2048-w5120-bf16-z"
 
 
-def make_grad_inputs(case: NormCase, device: torch.device) -> Inputs:
+def make_grad_inputs(case: NormGradCase, device: torch.device) -> Inputs:
     inputs = make_inputs(case, device)
     dy = Draws(case.seed, device, inputs["x"].numel()).normal("dy", *inputs["x"].shape).to(inputs["x"])
-    return inputs | {"dy": layout_of(case)(dy, "misaligned" in case.options)}
+    return inputs | {"dy": layout_of(case)(dy, "misaligned" in case.options), WANTED: case.wanted}

@@ -10,6 +10,7 @@ from mambatile_reference.norm import norm as reference
 from mambatile_suites.core.bounds import Compared, Expected, Judgement, judge_blocks, precision_of, together, unlike
 from mambatile_suites.core.gradients import Harness
 from mambatile_suites.core.inputs import Inputs
+from mambatile_suites.core.storage import tensors_of
 from mambatile_suites.operators.norm.expectation import AXES, NormExpectation, by_group
 
 
@@ -28,12 +29,11 @@ class NormGradExpectation:
     def __init__(self, inputs: Inputs) -> None:
         self.leaves = {name: inputs[name] for name in HARNESS.wanted_of(inputs)}
         self.width = inputs.get("group_size", inputs["x"].shape[-1])
-        wide = inputs | {name: inputs[name].double() for name in (*self.leaves, "dy")}
+        wide = inputs | {name: tensor.double() for name, tensor in tensors_of(inputs).items()}
         self.forward, self.blocks = NormExpectation(HARNESS.arguments_of(inputs)), []
-        for name, exact, terms in zip(
-            self.leaves, self._given(HARNESS.differentiate(reference, wide)), self._terms(wide), strict=True
-        ):
-            assert exact is not None
+        gradients = HARNESS.differentiate(reference, wide)
+        for name, terms in (each for each in self._terms(wide) if each[0] in self.leaves):
+            exact = getattr(gradients, name)
             exact, one = self._shaped(exact), exact.new_ones(())
             magnitude, spread = (each.sum_to_size(exact.shape) for each in (terms, terms.square()))
             self.blocks.append(Expected(f"The gradient of {name}", AXES, exact, magnitude, spread.sqrt(), one, 0 * one))
@@ -56,8 +56,8 @@ class NormGradExpectation:
     def _shaped(self, tensor: Tensor) -> Tensor:
         return by_group(tensor[None] if tensor.ndim == 1 else tensor, self.width)
 
-    def _terms(self, inputs: Inputs) -> Iterator[Tensor]:
-        """For each leaf, the size of what each element adds to its gradient before anything cancels."""
+    def _terms(self, inputs: Inputs) -> Iterator[tuple[str, Tensor]]:
+        """For each input, the size of what each element adds to its gradient before anything cancels."""
         x, z, weight, bias, dy = (
             None if inputs.get(name) is None else self._shaped(inputs[name])
             for name in ("x", "z", "weight", "bias", "dy")
@@ -71,12 +71,11 @@ class NormGradExpectation:
         scale = (v.square().mean(1, keepdim=True) + inputs["eps"]).rsqrt()
         n, weighted = v * scale, g * weight.abs()
         dv = scale * (weighted + n * (weighted * n).mean(1, keepdim=True))
-        yield dv * before
+        yield "x", dv * before
         if z is not None:
             slope = z.sigmoid() * (1 + z.abs() * (-z).sigmoid())
-            yield slope * (
-                dy.abs() * (n * weight.abs() + (0 if bias is None else bias.abs())) if is_last else dv * x.abs()
-            )
-        yield g * n
+            gated = dy.abs() * (n * weight.abs() + (0 if bias is None else bias.abs())) if is_last else dv * x.abs()
+            yield "z", slope * gated
+        yield "weight", g * n
         if bias is not None:
-            yield g
+            yield "bias", g

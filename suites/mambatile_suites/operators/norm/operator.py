@@ -3,6 +3,7 @@
 from contextlib import nullcontext
 from functools import partial
 
+from mambatile import rmsnorm_fn
 from mambatile_reference.peers import inductor, mamba_serving
 from mambatile_suites.core.coverage import Coverage
 from mambatile_suites.core.implementation import Implementation, Role, without_matmuls
@@ -11,7 +12,7 @@ from mambatile_suites.operators.norm.case import MIXES, NormCase, NormGradCase, 
 from mambatile_suites.operators.norm.expectation import NormExpectation
 from mambatile_suites.operators.norm.grad_expectation import HARNESS, NormGradExpectation
 
-USUAL = without_matmuls("rmsnorm_fn", mamba_serving.rmsnorm_fn)
+USUAL = without_matmuls(rmsnorm_fn, mamba_serving.rmsnorm_fn)
 INDUCTOR = Implementation(
     "torch.compile", "torch.compile", lambda: nullcontext(inductor.rmsnorm_fn), Role.PEER, tf32=False
 )
@@ -33,7 +34,7 @@ def _coverage(kind: type[NormCase]) -> Coverage[NormCase]:
 
 
 OPERATOR = Operator(
-    function="rmsnorm_fn",
+    function=rmsnorm_fn,
     case=NormCase,
     make_inputs=make_inputs,
     expect=NormExpectation,
@@ -59,8 +60,10 @@ OPERATOR = Operator(
             *(f"norm-r{rows}-g8-w1024-bf16-z" for rows in (16, 16384)),  # Nemotron-H
             *(f"norm-r{rows}-w2560-bf16" for rows in (16, 32768)),  # before each layer
             *(f"norm-r{rows}-g32-w128-bf16-heads" for rows in (16, 16384)),  # queries and keys
-        ]
+        ],
+        "norm-smoke": [f"norm-r{rows}-w1024-fp32-z" for rows in (64, 256)],
     },
+    default_grids=("norm", "norm-smoke"),
     compiled=dict.fromkeys(
         [
             "norm-r1-w5120-bf16-z",
@@ -97,7 +100,9 @@ OPERATOR = Operator(
             "normgrad-r16384-w5120-bf16-z",  # Mamba-2 2.7B
             "normgrad-r16384-g8-w1024-bf16-z",  # Nemotron-H
             "normgrad-r16384-g32-w128-bf16-heads",  # queries and keys
-        ]
+        ],
+        "normgrad-smoke": [f"normgrad-r{rows}-w1024-fp32-z" for rows in (64, 256)],
     },
+    default_grids=("normgrad", "normgrad-smoke"),
     compiled=dict.fromkeys(["normgrad-r16384-w5120-bf16-z"], ("cutile",)),
 )

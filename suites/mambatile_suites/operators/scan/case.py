@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
-from mambatile_suites.core.case import MIXED, NamedCase, described_mixes
-from mambatile_suites.core.supports import Supports, known_name
+from mambatile_suites.core.case import MIXED, NamedCase, described_mixes, known_name
+from mambatile_suites.core.supports import Supports
 
 DECAYS = ("slow", "none", "fast", "extreme", "mixed")
 PUBLISHED = "published"  # the announcement's own recipe, whose decay is fast

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import mambatile
 from mambatile.runtime.launch import Gpu
 from mambatile.runtime.tuning.space import Space
 from mambatile_reference.peers import MAMBA_SSM, TILEGYM, mamba, tilegym
@@ -26,7 +27,7 @@ from mambatile_suites.operators.scan.case import Case
 from mambatile_suites.operators.scan.inputs import shape_of
 from mambatile_suites.operators.scan.known_faults import KNOWN
 
-FUNCTION = "mamba_chunk_scan_combined"
+FUNCTION = mambatile.mamba_chunk_scan_combined
 TILEGYM_SUPPORTS = supports(
     options=["D", "initial_states"],
     without=["mixed_dtypes"],

@@ -46,7 +46,14 @@ class StepCase(NamedCase):
         "misaligned": "no tensor starts at a multiple of 16 bytes",
     }
     EXCLUSIVE = (tuple(STATES), ("D", "Dp"), ("indexed", "pool"), LAYOUTS, tuple(MIXES))
+    ARGUMENTS: ClassVar = {
+        **{name: (name,) for name in ("D", "Dp", "z")},
+        "dt_bias": ("bias",),
+        "dt_softplus": ("softplus",),
+        "state_batch_indices": ("indexed", "pool"),
+    }
     MIXES = MIXES
+    KINDS: ClassVar = {"views": (*LAYOUTS, "misaligned")}
     SCALE = "batch"
     EXAMPLE = "step-b16-h80-n128-bf16-D-bias-softplus"
 

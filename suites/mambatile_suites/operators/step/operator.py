@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
+from mambatile import selective_state_update
 from mambatile_reference.peers import mamba_serving
 from mambatile_suites.core.coverage import Coverage
 from mambatile_suites.core.implementation import Function, without_matmuls
@@ -23,7 +24,7 @@ def _cases(*names: str) -> list[StepCase]:
 
 MODEL = "D-bias-softplus"
 OPERATOR = Operator(
-    function="selective_state_update",
+    function=selective_state_update,
     case=StepCase,
     make_inputs=make_inputs,
     expect=StepExpectation,
@@ -31,7 +32,7 @@ OPERATOR = Operator(
     writes=("state",),
     activations=("x", "B", "C"),
     call=_with_state,
-    implementations=without_matmuls("selective_state_update", mamba_serving.selective_state_update),
+    implementations=without_matmuls(selective_state_update, mamba_serving.selective_state_update),
     triton_blocks=lambda case: case.batch * case.heads,
     drawn=drawn,
     fixed=_cases(
@@ -68,8 +69,10 @@ OPERATOR = Operator(
             *(f"step-b{2**power}-h80-n128-bf16-{MODEL}" for power in range(9)),
             *(f"step-b{batch}-h80-n128-bf16-statebf16-{MODEL}" for batch in (1, 16, 256)),
             *(f"step-b{batch}-h128-g8-n128-bf16-{MODEL}-indexed" for batch in (1, 64)),
-        ]
+        ],
+        "step-smoke": [f"step-b{batch}-h8-n64-fp32-{MODEL}" for batch in (1, 8)],
     },
+    default_grids=("step", "step-smoke"),
     compiled=dict.fromkeys(
         [f"step-b1-h80-n128-bf16-{MODEL}", f"step-b256-h80-n128-bf16-statebf16-{MODEL}-indexed"], ("cutile",)
     ),

@@ -1,0 +1,1 @@
+"""What `mambatile init` writes into a user's repository."""
