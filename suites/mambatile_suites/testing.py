@@ -14,7 +14,7 @@ from mambatile_suites.core.bounds import Judgement
 from mambatile_suites.core.case import NamedCase
 from mambatile_suites.core.definition import define_operator
 from mambatile_suites.core.device import default_device
-from mambatile_suites.core.gradients import WANTED
+from mambatile_suites.core.gradients import WANTED, Harness
 from mambatile_suites.core.implementation import Implementation
 from mambatile_suites.core.inputs import Inputs
 from mambatile_suites.core.kept import REGRESSIONS, read_kept
@@ -29,6 +29,7 @@ from mambatile_suites.operators.scan.grad_inputs import COTANGENTS
 __all__ = [
     "Case",
     "GradCase",
+    "Harness",
     "Implementation",
     "Judgement",
     "NamedCase",

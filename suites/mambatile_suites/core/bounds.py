@@ -17,6 +17,8 @@ TENSOR_FACTOR = 4.0
 TYPICAL_ROUNDING = 0.21  # the root mean square of one rounding's relative error, in eps
 SUM_EPS = 2.0**-23  # of the float32 running sums of A * d, which every chunked kernel subtracts
 TRUNCATION = 3 * 2.0**-12  # what truncating two operands to tf32 takes from a product, on average
+# The least eps of an element where tf32 is allowed. Two of its four roundings may be truncations, of 2^-10 each.
+TRUNCATED_EPS = (2 * 2.0**-10 + 2 * 2.0**-11) / ELEMENT_FACTOR
 FEWEST_ELEMENTS, FEWEST_ROWS = 64, 8  # with fewer that matter, a norm says too little about typical rounding
 BLOCK = 2**23  # roughly the elements of a block
 KEPT = 2**24  # a reference of up to so many elements is kept; a larger one is computed anew for each result
@@ -173,7 +175,8 @@ def _assess(result: Compared, block: Expected, widen: float) -> _Assessment:
     target = block.exact if result.other is None else covered(result.other)
     floor = precision.tiny * block.underflows
     lost = SUM_EPS * block.decay_sum + block.drift / ELEMENT_FACTOR
-    allowed = torch.addcmul(widen * floor, widen * ELEMENT_FACTOR * (precision.eps + lost), block.magnitude)
+    eps = max(precision.eps, TRUNCATED_EPS) if precision.truncation else precision.eps
+    allowed = torch.addcmul(widen * floor, widen * ELEMENT_FACTOR * (eps + lost), block.magnitude)
     overflows = (torch.addcmul(allowed, block.exact, actual.sign()) > largest) & (actual.abs() >= largest)
     residual = block.residual(actual, target)
     error = residual.masked_fill(overflows | ~target.isfinite(), 0).nan_to_num_(math.inf, math.inf, -math.inf)

@@ -28,7 +28,7 @@ ON_DEVICE = 2**28  # past this product of its sizes a case is drawn on its devic
 MOST_RESULTS = 16  # that can get a cotangent
 COTANGENTS = tuple(f"cotangent {index}" for index in range(MOST_RESULTS))
 OWN_OPTIONS = {*VIEWS, *LAUNCHES, "views"}
-RESERVED = {"s", "bf", "fp", "dtype", "dtypes", "only", "where", *LISTS, *SWITCHES, *GENERAL, *dir(NamedCase)}
+RESERVED = {"s", "bf", "fp", "dtype", "dtypes", "seed", "only", "where", *LISTS, *SWITCHES, *GENERAL, *dir(NamedCase)}
 
 
 def define_operator(

@@ -50,7 +50,7 @@ def everything() -> list[Operator[Any]]:
     found: dict[str, Operator[Any]] = {}
     for mode in (*built_in(), *(mode for operator in outside for mode in operator.modes)):
         if found.setdefault(mode.name, mode) is not mode:
-            raise CannotJudgeError(f"Two operators are called {mode.name!r}. Give yours another name.")
+            raise _taken(mode.name)
     return list(found.values())
 
 
@@ -62,6 +62,8 @@ def load(name: str | Operator[Any]) -> Operator[Any]:
     """Return the operator of this name or `module:OBJECT`. From then on, its cases' names are known too."""
     if isinstance(name, Operator):
         if not any(name is each for each in everything()):
+            if {mode.name for mode in name.modes} & {each.name for each in built_in()}:
+                raise _taken(name.name)
             _handed_in[name.name] = name
         return name
     if ":" in name:
@@ -153,6 +155,10 @@ def resolve_for_timing(name: str, device: torch.device, operator: str = DEFAULT,
 def unknown_implementation(name: str) -> CannotJudgeError:
     known = [*project.current().implementations, *(e.name for each in everything() for e in each.implementations)]
     return CannotJudgeError(f"--impl is {name!r}. Give {', '.join(dict.fromkeys(known))}, or your module:function.")
+
+
+def _taken(name: str) -> CannotJudgeError:
+    return CannotJudgeError(f"Two operators are called {name!r}. Give yours another name.")
 
 
 def _brought_by(operator: Operator[Any], name: str) -> Implementation:

@@ -1,11 +1,13 @@
 """Bounds for an operator that has no derived ones: a multiple of what one rounding of each input does to its results.
 
 The float64 reference is run again on inputs that are each moved at random by up to half an eps of their dtype. How far
-its results move says, for any formula, how much cancels in it and how much it amplifies.
+its results move says, for any formula, how much cancels in it and how much it amplifies. A result may also have twice
+the error that the reference itself makes in the inputs' own dtypes, as in flash-attention's tests.
 """
 
 import math
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +19,8 @@ from mambatile_suites.core.bounds import TYPICAL_ROUNDING, Judgement, precision_
 from mambatile_suites.core.inputs import Inputs
 from mambatile_suites.core.status import CannotJudgeError
 
-FACTOR = 4.0
+FACTOR, EAGER_FACTOR = 4.0, 2.0
+WORST_EAGER = 4.0  # in eps. A formula that loses more in the inputs' dtypes, as over a long sum, excuses nothing.
 # The reference runs again until so many elements carry each result's movement. A few can all be small by chance.
 ENOUGH_ELEMENTS, MOST_RUNS = 48, 12
 FEWEST_ELEMENTS = 64  # with fewer, a norm says too little
@@ -32,6 +35,8 @@ class _Result:
     largest: float = 0.0  # movement of any element
     squares: float = 0.0  # of the movements, over all runs
     fourths: float = 0.0
+    eager_largest: float = 0.0  # error of the reference in the inputs' own dtypes
+    eager_norm: float = 0.0
 
     def add(self, moved: Tensor) -> None:
         if moved.numel():
@@ -39,6 +44,11 @@ class _Result:
             most, second, fourth = torch.stack([squares.max(), squares.sum(), squares.square_().sum()]).tolist()
             self.largest = max(self.largest, math.sqrt(most))
             self.squares, self.fourths = self.squares + second, self.fourths + fourth
+
+    def allow_for(self, eager: Tensor, eps: float) -> None:
+        error = (eager - self.exact).nan_to_num_(0, 0, 0).abs_()
+        if error.numel() and error.norm() <= WORST_EAGER * eps * self.exact.nan_to_num(0, 0, 0).norm():
+            self.eager_largest, self.eager_norm = float(error.max()), float(error.norm())
 
     def is_known(self) -> bool:
         return self.squares**2 >= ENOUGH_ELEMENTS * self.fourths
@@ -68,6 +78,10 @@ class SensitivityExpectation:
             for name, each in rounded.items():
                 if moved[name].shape == each.exact.shape:
                     each.add(moved[name])
+        with suppress(CannotJudgeError):  # a formula need not run in any dtype but float64
+            for name, eager in reference(storage.duplicate(inputs)).items() if rounded else ():
+                if name in rounded and eager.shape == rounded[name].exact.shape:
+                    rounded[name].allow_for(eager, torch.finfo(self._dtype).eps)
 
     def judge(self, result: Any, tf32: bool, other: Any = None, widen: float = 1) -> Judgement:
         """Raises NotImplementedError for a case on which no result would have failed."""
@@ -104,7 +118,8 @@ class SensitivityExpectation:
         scale, factor = precision.eps / _eps(self._dtype), FACTOR * self._slack * widen
         is_zero = float(finite.abs().max()) <= VANISHING * self._input_scale
         floor = precision.eps * self._input_scale if is_zero else precision.tiny
-        allowed = finite.abs_().mul_(precision.eps / 2).add_(scale * result.largest + floor).mul_(factor)
+        largest = max(scale * result.largest, EAGER_FACTOR / FACTOR * result.eager_largest)
+        allowed = finite.abs_().mul_(precision.eps / 2).add_(largest + floor).mul_(factor)
         shares = (error / allowed).nan_to_num_(0, math.inf)
         relative = float((actual - exact).nan_to_num_(0, 0, 0).norm()) / (1 if is_zero else size)
         if fault := _mismatch(name, actual, exact, shares, allowed):
@@ -113,8 +128,8 @@ class SensitivityExpectation:
         specified = int(exact.isfinite().sum())
         if is_zero or not factor or specified < FEWEST_ELEMENTS:
             return judgement, None
-        movement = scale * math.sqrt(result.squares / self._runs) + floor * math.sqrt(specified)
-        bound = factor * (movement / size + TYPICAL_ROUNDING * precision.eps)
+        movement = max(scale * math.sqrt(result.squares / self._runs), EAGER_FACTOR / FACTOR * result.eager_norm)
+        bound = factor * ((movement + floor * math.sqrt(specified)) / size + TYPICAL_ROUNDING * precision.eps)
         judgement = judgement._replace(tensor_share=float(error.norm()) / size / bound)
         if judgement.tensor_share > 1:
             fault = f"{name} has a relative L2 error of {relative:.2e}; the bound is {bound:.2e}."

@@ -12,7 +12,7 @@ from mambatile.ssd.tuning.spaces import SPACES
 from mambatile_reference.peers import TILEGYM
 from mambatile_reference.peers.tilegym import TileGymSpace
 from mambatile_suites.bench import tuning
-from mambatile_suites.core.grids import select
+from mambatile_suites.core.grids import select, workload
 from mambatile_suites.core.status import CannotJudgeError
 from mambatile_suites.operators.scan.inputs import shape_of
 
@@ -44,9 +44,9 @@ def test_cases_of_the_gradients_search_the_backward_pass_and_other_operators_hav
     monkeypatch.setattr("mambatile_suites.core.implementation.cutile_absence", lambda device: None)
     name, meta = "b1-l64-h2-n16-bf16", torch.device("meta")
     with standing_in(StandIn("meta", H100, print)):
-        found = list(tuning.plan(["mambatile"], select("quick", [name, f"grad-{name}"]), meta, False))
+        found = list(tuning.plan(workload(["mambatile"], None, [name, f"grad-{name}"], [], True), False, meta, False))
         with pytest.raises(CannotJudgeError, match="nothing to tune"):
-            list(tuning.plan([], select("norm"), meta, False))
+            list(tuning.plan(workload([], "norm", [], [], True), True, meta, False))
     kind = "b1-h2-g1-p64-n16-bfloat16"
     assert [each.space.kind(each.shapes[0]) for each in found] == [kind, f"{kind}-grad"]
 

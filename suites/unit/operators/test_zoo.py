@@ -1,5 +1,7 @@
 """The suite's power and its false alarms, in this process and on the fixed cases. `python -m zoo` runs the whole."""
 
+from functools import partial
+
 import pytest
 import torch
 import zoo
@@ -13,6 +15,7 @@ from mambatile_suites.core.supports import Supports
 from mambatile_suites.operators.scan.case import Case
 from mambatile_suites.operators.scan.expectation import drifted_log_decays, exact_log_decays
 from mambatile_suites.operators.scan.fixed import FIXED
+from mambatile_suites.testing import assert_equivalent, supports
 
 BY_A_PROPERTY = {
     "updates_the_initial_state": "It changed its input initial_states.",
@@ -113,3 +116,10 @@ def test_the_drift_term_is_what_each_addition_can_lose():
     inputs = {"dt": dt, "A": -torch.ones(1), "chunk_size": 64}
     lost = drifted_log_decays(inputs) - exact_log_decays(inputs)
     assert lost.flatten().tolist() == pytest.approx([1 / 16, 0.01, 1 / 16], rel=1e-5)
+
+
+def test_two_truncations_to_tf32_and_a_float16_result_are_within_the_bounds():
+    case = "b2-l3-h72-g8-p1-n1-c96-fp16-none-D-misaligned-sparse-s57"  # one element loses just over 2 eps
+    assert_equivalent(zoo.truncated_to_tf32, case, "cpu")
+    with pytest.raises(AssertionError, match="wrong in"):
+        assert_equivalent(supports(tf32=False)(partial(zoo.truncated_to_tf32)), case, "cpu")

@@ -1,7 +1,6 @@
 """What the workflows rely on in nox and the commands, and the rules that keep the runners safe."""
 
 import ast
-import os
 import re
 import shlex
 import subprocess
@@ -11,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import typer
+import yaml
 
 from mambatile_suites.cli.app import application
 from mambatile_suites.core.grids import select
@@ -21,15 +21,20 @@ from mambatile_suites.stacks.sessions import FILE_COMMANDS
 
 ROOT = Path(__file__).parents[3]
 WORKFLOWS = {path.name: path.read_text(encoding="utf-8") for path in (ROOT / ".github/workflows").glob("*.yml")}
-SCRIPTS = [
-    script for text in WORKFLOWS.values() for script in re.findall(r"^[ -]+run: (.*(?:\n {10,}.*)*)", text, re.M)
+USERS = (ROOT / "examples/moe/.github/workflows/mambatile.yml").read_text(encoding="utf-8")
+ACTIONS = [path.read_text(encoding="utf-8") for path in (ROOT / "action.yml", *ROOT.glob("actions/*/action.yml"))]
+JOBS = [job for text in (*WORKFLOWS.values(), USERS) for job in yaml.safe_load(text)["jobs"].values()]
+STEPS = [
+    step for each in (*JOBS, *(yaml.safe_load(text)["runs"] for text in ACTIONS)) for step in each.get("steps", [])
 ]
+SCRIPTS = [step["run"] for step in STEPS if "run" in step]
 
 
 def test_every_nox_line_of_the_workflows_is_one_that_its_command_takes():
-    lines = [
-        line for script in SCRIPTS for line in (script.replace("\n", "") if script[0] == ">" else script).split("\n")
-    ]
+    lines = [line for script in SCRIPTS for line in script.split("\n")]
+    [given] = [step["with"] for step in STEPS if "command" in step.get("with", {})]
+    switched_on = re.sub(r"\$\{\{[^{}]*&& (?:format\()?'(.*?)'.*?\}\}", r"\1", given["arguments"]).replace("{0}", "7")
+    lines.append(re.sub(r"\$\{\{.*?\}\}", "1", f"{given['command']} {switched_on}"))
     calls = [found.groups() for line in lines if (found := re.search(r"nox -s (\w+) .*?-- (.*)", line))]
     assert {name for name, _ in calls} == {"check", "run", "merge", "accept"}
     commands = typer.main.get_command(application()).commands
@@ -54,34 +59,18 @@ def test_no_waiting_run_of_another_commit_is_cancelled():
     assert all("pull_request.number || github.sha" in group for group in groups)
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="runs the step in bash")
-@pytest.mark.parametrize(
-    ("found", "call"), [("", "repos/r/issues/5/comments"), ("8", "PATCH repos/r/issues/comments/8")]
-)
-def test_the_comment_step_edits_only_the_comment_with_its_marker(tmp_path, found, call):
-    [script] = [script.removeprefix("|") for script in SCRIPTS if "marker" in script]
-    stand_in = 'gh() { echo "$*" >> calls; case "$*" in *--jq*) echo "$FOUND";; esac; }'
-    variables = {"PATH": os.environ["PATH"], "GH_REPO": "r", "NUMBER": "5", "FOUND": found}
-    subprocess.run(["bash", "-ec", stand_in + script], cwd=tmp_path, env=variables, check=True)
-    search, write = (tmp_path / "calls").read_text().splitlines()
-    marker, verdict, *_ = (tmp_path / "body.md").read_text().splitlines()
-    assert f'startswith("{marker}")' in search
-    assert write.endswith(f"{call} --field body=@body.md")
-    assert verdict.startswith("### Cannot judge")
-
-
 def test_no_expression_is_expanded_in_a_shell_and_every_action_is_pinned():
     assert not [script for script in SCRIPTS if "${{" in script]
-    actions = [action for text in WORKFLOWS.values() for action in re.findall(r"uses: (\S+)", text)]
-    assert not [action for action in actions if not re.fullmatch(r"\./.*|.*@[0-9a-f]{40}", action)]
+    actions = [step["uses"] for step in STEPS if "uses" in step]
+    assert not [each for each in actions if not re.fullmatch(r"\./.*|OWNER/mambatile.*|.*@[0-9a-f]{40}", each)]
 
 
-def test_the_one_self_hosted_job_turns_forks_away_and_cannot_write():
-    jobs = [job for text in WORKFLOWS.values() for job in re.split(r"\n  (?=[\w-]+:\n)", text)]
-    [job] = [job for job in jobs if re.search("runs-on:.*self-hosted", job)]
-    assert "github.event.pull_request.head.repo.full_name == github.repository" in job
-    assert not re.search(r": write\b|secrets\.", job)
-    assert not any(re.search("pull_request_target|workflow_run", text) for text in WORKFLOWS.values())
+def test_each_self_hosted_job_turns_forks_away_and_cannot_write():
+    ours, users = [job for job in JOBS if "self-hosted" in job.get("runs-on", "")]
+    for job in (ours, users):
+        assert "github.event.pull_request.head.repo.full_name == github.repository" in job["if"]
+        assert (job["permissions"], "secrets." in str(job)) == ({"contents": "read"}, False)
+    assert not any(re.search("pull_request_target|workflow_run", text) for text in (*WORKFLOWS.values(), USERS))
 
 
 def test_the_files_stack_holds_every_package_that_its_commands_import():

@@ -1,73 +1,80 @@
-"""docs/bisect.sh, with a stand-in `mambatile` that exits as the checked-out commit tells it to."""
-
-import os
-import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
+from commands import mambatile
+from repositories import commit, enter_new, git
+from synthetic_runs import measurement, run
 
-pytestmark = pytest.mark.skipif(sys.platform == "win32" or not shutil.which("git"), reason="needs sh and git")
+from mambatile_suites.core.status import CannotJudgeError
+from mambatile_suites.versus.bisection import Answer, answer_for, ends, search
 
-RECIPE = ["sh", str(Path(__file__).parents[3] / "docs/bisect.sh"), "../good.json", "--case", "a"]
-# A commit's file `statuses` has bench's status, then compare's for each try. The last one repeats.
-STAND_IN = """#!/bin/sh
-read -r bench first second third < statuses
-if [ "$1" = bench ]; then echo >> ../tries; exit "$bench"; fi
-case $(($(wc -l < ../tries))) in 1) exit "$first" ;; 2) exit "${second:-$first}" ;; *) exit "${third:-$first}" ;; esac
+RUNS = {
+    "same": run(measurement(seed=1)),
+    "slow": run(measurement(seconds=150e-6, seed=2)),
+    "noisy": run(measurement(seconds=150e-6, seed=3, other_processes=1)),
+    "wrong": run(measurement(fault="off by one")),
+    "other": run(measurement(case="other")),
+}
+KERNEL = """
+from outside import my_norm
+def norm(x, weight, bias, **more):
+    return my_norm(x, weight, bias, **more) * FACTOR
 """
 
 
-@pytest.fixture
-def project(tmp_path, monkeypatch):
-    (tmp_path / "mambatile").write_text(STAND_IN)
-    (tmp_path / "mambatile").chmod(0o755)
-    (tmp_path / "good.json").touch()
-    (tmp_path / "project").mkdir()
-    for name in [name for name in os.environ if name.startswith("GIT_")]:  # a hook's would name the real repository
-        monkeypatch.delenv(name)
-    monkeypatch.setenv("GIT_CONFIG_GLOBAL", os.devnull)
-    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
-    monkeypatch.chdir(tmp_path / "project")
-
-
-def git(*arguments):
-    command = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid", *arguments]
-    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+@pytest.fixture(autouse=True)
+def repository(tmp_path, monkeypatch):
+    enter_new(tmp_path / "project", monkeypatch)
 
 
 @pytest.mark.parametrize(
-    ("statuses", "answer"),
+    ("tries", "answer"),
     [
-        ("0 0", 0),
-        ("0 1 1", 1),
-        ("0 1 0", 0),  # a slowdown that does not recur
-        ("0 3 1 1", 1),
-        ("0 3 3 1", 125),
-        ("0 3 3 3", 125),
-        ("0 2", 125),
-        ("1 1", 125),  # wrong numbers, or Python died
-        ("2 0", 125),
-        ("139 0", 125),  # git would stop at this status
+        ("same", Answer.GOOD),
+        ("slow slow", Answer.SLOWER),
+        ("slow same", Answer.GOOD),
+        ("noisy slow slow", Answer.SLOWER),
+        ("noisy noisy slow", Answer.UNKNOWN),
+        ("other", Answer.UNKNOWN),
+        ("wrong", Answer.WRONG),
     ],
 )
-def test_only_a_slowdown_seen_twice_is_bad_and_what_cannot_be_judged_is_skipped(project, statuses, answer):
-    Path("statuses").write_text(statuses + "\n")
-    assert subprocess.run(RECIPE, capture_output=True).returncode == answer
+def test_only_a_slowdown_that_is_seen_twice_counts(tries, answer):
+    runs = map(RUNS.get, tries.split())
+    assert answer_for(runs.__next__, run(measurement()), 0.03)[0] is answer
+    assert not list(runs)
 
 
-def test_a_missing_good_run_stops_the_search(project):
-    Path("../good.json").unlink()
-    assert subprocess.run(RECIPE, capture_output=True).returncode == 255
+@pytest.mark.parametrize(
+    ("history", "found"),
+    [
+        ("GOOD GOOD GOOD WRONG GOOD SLOWER SLOWER", [5]),
+        ("GOOD SLOWER SLOWER SLOWER WRONG WRONG", [4]),
+        ("GOOD GOOD UNKNOWN SLOWER SLOWER", [2, 3]),
+        ("GOOD SLOWER", [1]),
+    ],
+)
+def test_the_search_finds_the_first_commit_with_the_last_ones_symptom(history, found):
+    answers = {commit(f"commit {number}"): Answer[word] for number, word in enumerate(history.split())}
+    commits = list(answers)
+    assert search(commits[0], commits[-1], lambda each: (answers[each], "")) == [commits[each] for each in found]
+    assert git("symbolic-ref", "HEAD") == "refs/heads/main"
 
 
-def test_git_finds_the_slow_commit_past_one_that_is_broken(project):
-    git("init")
-    for number, statuses in enumerate(["0 0", "0 0", "0 0", "1 1", "0 0", "0 1", "0 1"]):
-        Path("statuses").write_text(statuses + "\n")
-        git("add", "statuses")
-        git("commit", "--allow-empty", "-m", f"commit {number}")
-    git("bisect", "start", "HEAD", "HEAD~6")
-    assert "bisect: skip" in git("bisect", "run", *RECIPE)
-    assert git("log", "-1", "--format=%s", "refs/bisect/bad") == "commit 5\n"
+def test_there_must_be_something_to_search_for():
+    first, last = commit("first"), commit("last")
+    with pytest.raises(CannotJudgeError, match="nothing to search for"):
+        search(first, last, lambda each: (Answer.GOOD, ""))
+    with pytest.raises(CannotJudgeError, match="Name the good one first"):
+        ends(last, first)
+
+
+def test_the_command_builds_each_commit_in_a_clone_and_names_the_culprit():
+    good = commit("Start", {"lib/acme/kernel.in": KERNEL.replace("FACTOR", "1"), ".gitignore": "__init__.py"})
+    commit("Double it", {"lib/acme/kernel.in": KERNEL.replace("FACTOR", "2")})
+    commit("Reword it")
+    Path("lib/acme/kernel.in").write_text("not committed")
+    options = ["--source", "lib", "--build", "cp lib/acme/kernel.in lib/acme/__init__.py"]
+    status, printed = mambatile("bisect", good, "--impl", "acme:norm", "--case", "norm-r2-w8-fp32", *options)
+    assert (status, printed.splitlines()[-1].endswith(" Double it")) == (0, True), printed
+    assert git("status", "--short", "--ignored") == "M lib/acme/kernel.in"
