@@ -56,7 +56,7 @@ runs:
       env:
         INSTALL: ${{ inputs.install }}
         COMMAND: ${{ inputs.command }}
-      run: |
+      run: | # zizmor: ignore[github-env] the path is fixed
         if [ -z "$INSTALL" ] && { [ -f setup.py ] || grep -qs '^\[\(project\|build-system\)\]' pyproject.toml; }; then
           INSTALL='--editable .'
         fi
@@ -109,7 +109,7 @@ runs:
       working-directory: ${{ inputs.working-directory }}
       run: |
         mkdir -p results/action
-        cd results/action
+        cd results/action || exit
         cp report.md summary.md || echo "### Cannot judge: the job ended without a report." > summary.md
         cat summary.md >> "$GITHUB_STEP_SUMMARY"
         echo "folder=$PWD" >> "$GITHUB_OUTPUT"

@@ -60,6 +60,7 @@ class BenchRequest:
     shard: str | None = None  # "I/N"
     operators: Sequence[str] = ()
     declared: str = ""
+    peers: Sequence[str] = ()  # to time beside `impls`, and not to gate
 
     def options(self) -> list[str]:
         """Return those that a command needs besides `--impl` and `--case`, to measure one of its cases again."""

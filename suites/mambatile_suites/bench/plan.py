@@ -30,7 +30,7 @@ def plan(request: BenchRequest, device: torch.device, stack: Stack) -> tuple[Job
     narrowed = bool(request.impls or request.cases or request.operators)
     shard, cases = (None, cases) if request.shard is None else split(cases, request.shard, narrowed)
     alone = request.impls or not on_gpu
-    peers = {name: [] if alone else selection.peers(registry.load(name)) for name in work.operators}
+    peers = {name: request.peers if alone else selection.peers(registry.load(name)) for name in work.operators}
     pairs = [(impl, case) for case in cases for impl in [*work.cases[case], *peers[operator_of(case).name]]]
     planned = [(impl, case.name) for impl, case in pairs]
 

@@ -66,7 +66,8 @@ BASELINE_STAGE = "baseline"
 def require_baseline_in(path: Path, base: Run | None, accept: str) -> None:
     """Add a failed step to the run file if a gated case has no baseline."""
     run = read_run(path)
-    if ungated := [f"{impl} on {case}" for impl, case in judge(run, base).without_baseline]:
+    untimed = [(skip.impl, skip.case) for skip in run.header.skipped if skip.kind == "interpreted"]
+    if ungated := [f"{impl} on {case}" for impl, case in (*judge(run, base).without_baseline, *untimed)]:
         header = run.header
         where = f"{header.device.name} and the grid {header.grid}"
         summary = f"--require-baseline, but there is none for {listed(ungated) if base else where}"

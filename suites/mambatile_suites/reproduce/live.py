@@ -78,7 +78,8 @@ class Setup:
 
     def job(self, part: str) -> Job:
         grid, path = PUBLISHED if part == REPEAT else part, path_of(self.out, part)
-        request = BenchRequest(IMPLS.get(part, []), grid, [], Lookup(self.baselines), self.tuned, path)
+        impls, peers = (IMPLS[part], ()) if part in IMPLS else ([AUTO], PEERS)
+        request = BenchRequest(impls, grid, [], Lookup(self.baselines), self.tuned, path, peers=peers)
         job, _ = plan(request, self.device, self.stack)
         entries = [variant for entry in job.entries for variant in _variants(entry, part)]
         planned = [*(entry.pair for entry in entries), *((skip.impl, skip.case) for skip in job.header.skipped)]

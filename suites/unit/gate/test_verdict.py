@@ -6,6 +6,7 @@ import pytest
 from synthetic_runs import H100, STACK, calibration, measurement, run, samples, save, typical
 
 from mambatile_suites.core.status import Status
+from mambatile_suites.gate.comparison import require_baseline_in
 from mambatile_suites.gate.merge import replace_measurements
 from mambatile_suites.gate.model import Checked, Device, Failure, Skip, Stage
 from mambatile_suites.gate.runfile import read_run
@@ -365,3 +366,14 @@ def test_a_failed_check_has_its_own_cause_alone():
 def test_a_timeout_is_not_a_wrong_result():
     late = replace(checked(), failures=[Failure("tiny", "It gave no answer", "replay", timed_out=True)])
     assert judge(run(measurement(), checked=[late]), None).status == CANNOT_JUDGE
+
+
+def test_an_interpreted_kernel_passes_on_its_check_alone_and_never_meets_a_required_baseline(tmp_path):
+    skip = Skip("mambatile", "short", "interpreted", "its kernels can only be timed on a GPU.")
+    untimed = run(skipped=[skip])
+    assert judge(untimed, None).status == Status.CANNOT_JUDGE
+    checked = replace(untimed.header, checked=[Checked("mambatile", "interpreted", 99, 0, 0, 0.1, 0.1, [])])
+    path = save(tmp_path / "run.json", replace(untimed, header=checked))
+    assert judge(read_run(path), None).status == Status.PASSED
+    require_baseline_in(path, None, "accept")
+    assert judge(read_run(path), None).status == Status.CANNOT_JUDGE
