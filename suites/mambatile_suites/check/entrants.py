@@ -164,7 +164,10 @@ def _pinned(entrant: Entrant, wanted: int | str, device: torch.device) -> Iterat
 
 
 def _subjects(request: CheckRequest, device: torch.device, notes: list[str]) -> Iterator[Subject]:
-    named = [registry.load(name).name for name in request.operators]
+    # A name is that of one mode, and `module:OBJECT` brings its gradients along.
+    named = [
+        each.name for name in request.operators for each in registry.load(name).modes[: None if ":" in name else 1]
+    ]
     asked = list(dict.fromkeys([registry.operator_of(case).name for case in request.cases] or named))
     if strays := [
         case for case in request.cases if named and not selection.is_among(registry.operator_of(case).name, named)

@@ -65,8 +65,8 @@ def test_each_planted_fault_is_found(name, operator, message):
 
 def test_the_command_shrinks_a_failure_and_its_replay_names_the_operator():
     request = suite.CheckRequest(["outside:forgets_the_scale"], [], 0, 0, operators=["outside:TALLY"], workers=1)
-    step, [result] = suite.check(request, CPU)
-    assert step.status == Status.FAILED
+    step, [result, gradients] = suite.check(request, CPU)
+    assert (step.status, gradients.verdict, gradients.how.endswith("gradients")) == (Status.FAILED, "WRONG", True)
     assert re.fullmatch(
         "mambatile check --impl outside:forgets_the_scale --operator outside:TALLY "
         r"--case tally-rows1-width1-bins1-\w+-scaled",
