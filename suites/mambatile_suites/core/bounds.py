@@ -17,8 +17,8 @@ TENSOR_FACTOR = 4.0
 TYPICAL_ROUNDING = 0.21  # the root mean square of one rounding's relative error, in eps
 SUM_EPS = 2.0**-23  # of the float32 running sums of A * d, which every chunked kernel subtracts
 TRUNCATION = 3 * 2.0**-12  # what truncating two operands to tf32 takes from a product, on average
-# The least eps of an element where tf32 is allowed. Two of its four roundings may be truncations, of 2^-10 each.
-TRUNCATED_EPS = (2 * 2.0**-10 + 2 * 2.0**-11) / ELEMENT_FACTOR
+# A term that comes through a state may be truncated to tf32 twice, by 2^-10 each time, besides two float16 roundings.
+TWICE_TRUNCATED = 2 * 2.0**-10 + 2 * 2.0**-11
 FEWEST_ELEMENTS, FEWEST_ROWS = 64, 8  # with fewer that matter, a norm says too little about typical rounding
 BLOCK = 2**23  # roughly the elements of a block
 KEPT = 2**24  # a reference of up to so many elements is kept; a larger one is computed anew for each result
@@ -57,6 +57,7 @@ class Expected:
     leeway: Tensor | None = None  # by how much the exact value itself is open, as at a kink
     drift: Tensor | float = 0.0  # the share of `magnitude` that a running sum formed in order can add
     unspecified: Tensor | None = None  # where the result may hold anything, as in padding
+    earlier: Tensor | None = None  # the part of `magnitude` that earlier tokens bring, in float16
 
     def with_drift(self, drifted: "Expected") -> "Expected":
         """Return this with room for a running sum in order. `drifted` is the same block from `drifted_log_decays`."""
@@ -175,8 +176,9 @@ def _assess(result: Compared, block: Expected, widen: float) -> _Assessment:
     target = block.exact if result.other is None else covered(result.other)
     floor = precision.tiny * block.underflows
     lost = SUM_EPS * block.decay_sum + block.drift / ELEMENT_FACTOR
-    eps = max(precision.eps, TRUNCATED_EPS) if precision.truncation else precision.eps
-    allowed = torch.addcmul(widen * floor, widen * ELEMENT_FACTOR * (eps + lost), block.magnitude)
+    allowed = torch.addcmul(widen * floor, widen * ELEMENT_FACTOR * (precision.eps + lost), block.magnitude)
+    if block.earlier is not None and precision.truncation:
+        allowed.add_(block.earlier, alpha=widen * max(0, TWICE_TRUNCATED - ELEMENT_FACTOR * precision.eps))
     overflows = (torch.addcmul(allowed, block.exact, actual.sign()) > largest) & (actual.abs() >= largest)
     residual = block.residual(actual, target)
     error = residual.masked_fill(overflows | ~target.isfinite(), 0).nan_to_num_(math.inf, math.inf, -math.inf)

@@ -3,7 +3,7 @@
 import bisect
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from mambatile_suites.core.case import DTYPES, NamedCase, known_name
@@ -33,7 +33,7 @@ class Supports:
     tf32: bool = True
     gradients: tuple[str, ...] | None = None  # None: every input has one
     final_gradient: bool = True
-    cpu: bool = True
+    cpu: bool = True  # whether it takes CPU tensors, if only under an interpreter
 
     def __call__(self, function: F) -> F:
         setattr(function, ATTRIBUTE, self)
@@ -92,7 +92,6 @@ def supports(
     tf32: bool = True,
     gradients: bool | Iterable[str] = True,
     final_gradient: bool = True,
-    cpu: bool = True,
     **sizes: int | Iterable[int],
 ) -> Supports:
     """Declare what a kernel takes. Every case is then moved to the nearest one inside that.
@@ -108,7 +107,6 @@ def supports(
         tf32: whether its matmuls may be tf32. If not, float32 is held to far more digits.
         gradients: whether it has a backward pass, or the only inputs that get a gradient, such as "x" and "dt".
         final_gradient: whether gradients flow from the final state too.
-        cpu: whether it takes CPU tensors, if only under an interpreter.
         sizes: the values of the operator's sizes, such as the scan's headdim: a number, list or range.
     """
     spellings = {spelling: short for short, long in DTYPES.items() for spelling in (short, long)}
@@ -127,7 +125,6 @@ def supports(
         tf32,
         None if gradients is True else listed(gradients or ()),
         final_gradient,
-        cpu,
     )
 
 
@@ -158,7 +155,8 @@ def parse_supports(text: str) -> Supports:
                 f"--supports has {item!r}. Write, for example: dtypes=bf16,fp16 headdim=64,128 length=128:4096:128 "
                 "without=z,views deterministic=false"
             ) from None
-    return supports(**declared)
+    cpu = declared.pop("cpu", True)
+    return replace(supports(**declared), cpu=cpu)
 
 
 def listed(values: Any) -> tuple[Any, ...]:

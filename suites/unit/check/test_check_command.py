@@ -16,6 +16,7 @@ from mambatile_suites.check.isolation import Session
 from mambatile_suites.check.plan import Visit
 from mambatile_suites.check.results import Finding, Tally, conclude
 from mambatile_suites.check.subject import Subject
+from mambatile_suites.core import registry
 from mambatile_suites.core.implementation import UnavailableError
 from mambatile_suites.core.kept import keep, read_kept
 from mambatile_suites.core.registry import resolve
@@ -51,9 +52,8 @@ def fixed(without_peers, monkeypatch):
     def only(*names):
         scan = operator.OPERATOR
         gradients = replace(scan.gradients, coverage=None, fixed=[GradCase.parse(f"grad-{name}") for name in names])
-        monkeypatch.setattr(
-            operator, "OPERATOR", replace(scan, coverage=None, fixed=[*map(Case.parse, names)], gradients=gradients)
-        )
+        few = replace(scan, coverage=None, fixed=[*map(Case.parse, names)], gradients=gradients)
+        monkeypatch.setattr(registry, "built_in", lambda: few.modes)
         monkeypatch.setattr(entrants, "REGRESSIONS", Path("none"))
 
     return only

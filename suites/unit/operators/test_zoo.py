@@ -97,7 +97,7 @@ def test_a_running_sum_in_order_needs_the_drift_term_and_our_torch_backend_does_
 
     _kept_reference.cache_clear()
     monkeypatch.setattr(Expected, "with_drift", lambda part, drifted: part)
-    assert "The output is wrong" in examine("running_sum_in_order", case).fault
+    assert " is wrong in " in examine("running_sum_in_order", case).fault
     # PyTorch's cumsum adds in order on a GPU, and in float64 on a CPU.
     cumsum = torch.Tensor.cumsum
     monkeypatch.setattr(

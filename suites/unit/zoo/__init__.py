@@ -26,7 +26,7 @@ SOUND_EDITS = {
     "running_sum_in_order": (SUM, "g = InOrder.apply(dc * rate[:, None], -1)"),
     "short_formulas": (
         SOFTPLUS, "d = torch.where(d <= 20, (d.clamp(max=20).exp() + 1).log(), d)",
-        GATE, "z.float() * (0.5 + 0.5 * torch.tanh(z.float() / 2))",
+        GATE, "(wide := z.float()) * (0.5 + 0.5 * torch.tanh(wide / 2))",
     ),
 }  # fmt: skip
 SOUND = [*SOUND_EDITS, *OTHERS]

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -169,13 +170,14 @@ def _blocks(inputs: Inputs, log_decay: Tensor) -> Iterator[Expected]:
         seen = (torch.arange(tokens.start, tokens.stop, device=x.device) + 1).clamp(max=span)
         reach = 1 + seen[:, None, None] * x[:, tokens].abs().mean(dtype=torch.float64).clamp(min=1)
         underflows = reach * (1 + inputs["C"][:, tokens].double().abs().sum(3).amax(2))[..., None, None]
+        earlier = _from_earlier_tokens(inputs, tokens, y.chunk(3)[1], d) if x.dtype == torch.float16 else None
         if inputs.get("D") is not None:
             y = y + three(inputs["D"].double().reshape(heads, -1) * x[:, tokens])
         if inputs.get("z") is not None:
             z = inputs["z"][:, tokens].double()
             y, underflows = y * three(silu(z), slack * z.abs()), underflows * silu(z).abs()
         out = Expected(OUT, ("batch", "token", "head", "channel"), *apart(y), 1 + underflows, decay_sum, tokens.start)
-        yield out.apart_from(None if padding is None else padding[:, tokens])
+        yield replace(out, earlier=earlier).apart_from(None if padding is None else padding[:, tokens])
 
     def sequence_state(begin: int, end: int) -> Tensor:
         state = first * (begin == 0 < end)
@@ -190,6 +192,14 @@ def _blocks(inputs: Inputs, log_decay: Tensor) -> Iterator[Expected]:
     if STATES in forms:
         each = torch.stack([*itertools.starmap(sequence_state, itertools.pairwise(inputs["cu_seqlens"].tolist()))], 1)
         yield Expected(STATES, ("sequence", *axes), *apart(each.flatten(0, 1).transpose(1, 2)), reach[-1], decay_sum)
+
+
+def _from_earlier_tokens(inputs: Inputs, tokens: slice, magnitude: Tensor, d: Tensor) -> Tensor:
+    """Return the magnitude of the output without each token's own term, which passes through no state."""
+    x, B, C = (inputs[name][:, tokens].double() for name in "xBC")
+    scores = (B * C).abs().sum(3).repeat_interleave(x.shape[2] // B.shape[2], 2)
+    earlier = (magnitude - (scores * d[:, tokens].abs())[..., None] * x.abs()).clamp_(min=0)
+    return earlier if inputs.get("z") is None else earlier * silu(inputs["z"][:, tokens].double()).abs()
 
 
 def decay_sums(d: Tensor, A: Tensor, chunk: int) -> Tensor:
