@@ -198,7 +198,7 @@ def _from_earlier_tokens(inputs: Inputs, tokens: slice, magnitude: Tensor, d: Te
     """Return the magnitude of the output without each token's own term, which passes through no state."""
     x, B, C = (inputs[name][:, tokens].double() for name in "xBC")
     scores = (B * C).abs().sum(3).repeat_interleave(x.shape[2] // B.shape[2], 2)
-    earlier = (magnitude - (scores * d[:, tokens].abs())[..., None] * x.abs()).clamp_(min=0)
+    earlier: Tensor = (magnitude - (scores * d[:, tokens].abs())[..., None] * x.abs()).clamp_(min=0)
     return earlier if inputs.get("z") is None else earlier * silu(inputs["z"][:, tokens].double()).abs()
 
 
