@@ -24,9 +24,9 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
-    from mambatile_suites.core.status import CannotJudgeError
-
     if marker := metafunc.definition.get_closest_marker(MARKER):
+        from mambatile_suites.core.status import CannotJudgeError
+
         try:
             planned = dict(_plan(*marker.args, **marker.kwargs))
         except CannotJudgeError as error:

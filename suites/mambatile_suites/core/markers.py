@@ -35,6 +35,7 @@ class Held:
         self._given: Inputs | None = None
         self._passed: dict[str, str] = {}  # the operator's name for each tensor that `prepare` only hands on
         self._made: Inputs = {}
+        self._is_differentiated = False  # gradients flow through `prepare`, which is then a part of each pass
 
     def __call__(self, **given: Any) -> Any:
         if self._given is None:
@@ -42,23 +43,20 @@ class Held:
             self._given, found = given, self._whole.prepare(**given)
             self._passed = {key: names[id(value)] for key, value in found.items() if id(value) in names}
             self._made = {key: value for key, value in found.items() if key not in self._passed}
-        if self._is_differentiated():
+            self._is_differentiated = any(tensor.requires_grad for tensor in tensors_of(self._made).values())
+        if self._is_differentiated:
             return self._whole(**given)
         return self._whole.function(**self._made, **{key: given[name] for key, name in self._passed.items()})
 
     def refresh(self) -> None:
         """Bring what was prepared up to date with the inputs' values, in place, since a graph holds its addresses."""
-        if self._given is None or self._is_differentiated():
+        if self._given is None or self._is_differentiated:
             return
         with torch.no_grad():
             fresh = self._whole.prepare(**self._given)
             for key, tensor in tensors_of(self._made).items():
                 if tensor.data_ptr() != fresh[key].data_ptr():
                     tensor.copy_(fresh[key])
-
-    def _is_differentiated(self) -> bool:
-        """Return whether gradients flow through `prepare`, which is then a part of each pass."""
-        return any(tensor.requires_grad for tensor in tensors_of(self._made).values())
 
 
 def prepared_by(prepare: Callable[..., Inputs]) -> Callable[[Function], Prepared]:

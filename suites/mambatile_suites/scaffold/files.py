@@ -16,7 +16,7 @@ from mambatile_suites.core import grids, project, registry, selection
 from mambatile_suites.core.case import NamedCase
 from mambatile_suites.core.gridfile import DEVICES, as_shapes
 from mambatile_suites.core.status import CannotJudgeError
-from mambatile_suites.core.supports import Supports, parse_supports
+from mambatile_suites.core.supports import Supports
 
 GRID, WORKFLOW = Path("mambatile-grid.toml"), Path(".github", "workflows", "mambatile.yml")
 UNKNOWN_ACTION = "OWNER/mambatile@COMMIT"
@@ -86,7 +86,7 @@ def _members(impls: Sequence[str], among: Sequence[str], declared: str) -> list[
         if ":" not in impl:
             raise CannotJudgeError(f"--impl is {impl!r}. Give your own module:function.")
         [operator] = selection.owners(impl, among)
-        supports = parse_supports(declared) if declared else registry.declaration_of(impl)
+        supports = registry.declaration_of(impl, declared)
         supports.check(registry.load(operator).case)
         name = re.sub(r"[^A-Za-z0-9._]+", "-", f"{impl.partition(':')[0].partition('.')[0]}-{impl.partition(':')[2]}")
         name = name.strip("-_.") or "kernel"

@@ -13,7 +13,7 @@ from mambatile_suites.gate.model import Run
 from mambatile_suites.gate.runfile import read_run
 from mambatile_suites.gate.verdict import judge
 from mambatile_suites.gate.wording import one_line
-from mambatile_suites.versus.sides import Code, Side, git, open_side
+from mambatile_suites.versus.sides import Code, Side, clone_into, commit_of, git, open_side
 
 TRIES = 3
 
@@ -39,7 +39,7 @@ class Judge:
 
     def measure_the_good(self, commit: str) -> None:
         with self._opened(commit) as side:
-            verdict = judge(self._bench(side, self.good), None)
+            verdict = judge(side.bench(self.options, self.good), None)
         if verdict.status != Status.PASSED:
             raise CannotJudgeError(f"{commit} is not good. {verdict.headline}")
 
@@ -47,7 +47,7 @@ class Judge:
         try:
             with self._opened(commit) as side:
                 out = self.good.with_name("run.json")
-                return answer_for(lambda: self._bench(side, out, self.good), read_run(self.good), self.threshold)
+                return answer_for(lambda: side.bench(self.options, out, self.good), read_run(self.good), self.threshold)
         except CannotJudgeError as error:
             return Answer.UNKNOWN, str(error).splitlines()[-1]
 
@@ -55,13 +55,6 @@ class Judge:
     def _opened(self, commit: str) -> Iterator[Side]:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
             yield open_side(commit, Path(scratch, "clone"), self.code)
-
-    def _bench(self, side: Side, out: Path, lender: Path | None = None) -> Run:
-        out.unlink(missing_ok=True)
-        done = side.mambatile("bench", *self.options, *[f"--baseline={lender}"] * bool(lender), "--out", out)
-        if not out.exists():
-            raise CannotJudgeError(f"{side.name} cannot be timed:\n{done.stderr.strip()[-2000:]}")
-        return read_run(out)
 
 
 def answer_for(measure: Callable[[], Run], good: Run, threshold: float) -> Finding:
@@ -96,7 +89,7 @@ def search(good: str, bad: str, answer: Callable[[str], Finding]) -> list[str]:
         symptom: "bad"
     }
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        git(bad, "clone", "--quiet", "--shared", "--no-checkout", git(bad, "rev-parse", "--show-toplevel"), scratch)
+        clone_into(Path(scratch), bad)
 
         def bisect(*arguments: str) -> bool:
             return not subprocess.run(["git", "-C", scratch, "bisect", *arguments], capture_output=True).returncode
@@ -113,7 +106,7 @@ def search(good: str, bad: str, answer: Callable[[str], Finding]) -> list[str]:
 
 def ends(good: str, bad: str) -> tuple[str, str]:
     """Return the two revisions' commits."""
-    first, last = (git(name, "rev-parse", "--verify", "--end-of-options", f"{name}^{{commit}}") for name in (good, bad))
+    first, last = commit_of(good), commit_of(bad)
     if first == last or git(good, "rev-list", first, "--not", last):
         raise CannotJudgeError(f"{good} is not an earlier commit of {bad}. Name the good one first.")
     return first, last

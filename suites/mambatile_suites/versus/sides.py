@@ -64,6 +64,15 @@ class Side:
     def mambatile(self, *arguments: str | Path) -> "subprocess.CompletedProcess[str]":
         return self.run("-m", "mambatile_suites", *arguments)
 
+    def bench(self, options: Sequence[str], out: Path, lender: Path | None = None) -> Run:
+        """Time this side, in the configurations of the run file `lender` if there is one."""
+        out.unlink(missing_ok=True)  # an earlier run's must not stand in for one that fails
+        replay = ["--baseline", str(lender.resolve())] if lender else []
+        done = self.mambatile("bench", *options, *replay, "--out", out)
+        if not out.exists():
+            raise CannotJudgeError(f"{self.name} cannot be timed:\n{done.stderr.strip()[-2000:]}")
+        return read_run(out)
+
 
 def open_side(name: str, scratch: Path, code: Code) -> Side:
     """`name` is the working tree, a virtual environment or a git revision, which is cloned into `scratch`."""
@@ -74,9 +83,8 @@ def open_side(name: str, scratch: Path, code: Code) -> Side:
         unfound = [each for each in code.modules(project.current()) if not side.run("-c", LOCATE, each).stdout]
         return replace(side, roots=[*side.roots, *(side.folder / root for root in SOURCE_ROOTS if unfound)])
 
-    commit = git(name, "rev-parse", "--verify", "--end-of-options", f"{name}^{{commit}}")
-    top = Path(git(name, "rev-parse", "--show-toplevel"))
-    git(name, "clone", "--quiet", "--shared", "--no-checkout", top, scratch)
+    commit = commit_of(name)
+    top = clone_into(scratch, name)
     git(name, "-C", scratch, "checkout", "--quiet", "--detach", commit)
     folder = scratch / git(name, "rev-parse", "--show-prefix")
     folder = folder if folder.is_dir() else scratch
@@ -95,6 +103,17 @@ def open_side(name: str, scratch: Path, code: Code) -> Side:
                 "Name the folder that holds it with --source, and what builds it with --build."
             )
     return side
+
+
+def commit_of(revision: str) -> str:
+    return git(revision, "rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}")
+
+
+def clone_into(scratch: Path, revision: str) -> Path:
+    """Clone the working folder's repository with nothing checked out, and return the top of the original."""
+    top = Path(git(revision, "rev-parse", "--show-toplevel"))
+    git(revision, "clone", "--quiet", "--shared", "--no-checkout", top, scratch)
+    return top
 
 
 def environment_of(name: str) -> Path | None:
@@ -138,13 +157,7 @@ def take_turns(
     runs: tuple[list[Run], list[Run]] = ([], [])
     with Progress("Interleaving runs", len(ORDER)) as progress:
         for index, path in zip(ORDER, paths, strict=True):
-            path.unlink(missing_ok=True)  # an earlier comparison's must not stand in for a turn that fails
-            lender = baseline if path == paths[0] else paths[0]
-            replay = ["--baseline", str(lender.resolve())] if lender else []
-            done = sides[index].mambatile("bench", *options, *replay, "--out", path)
-            if not path.exists():
-                raise CannotJudgeError(f"{sides[index].name} cannot be timed:\n{done.stderr.strip()[-2000:]}")
-            runs[index].append(read_run(path))
+            runs[index].append(sides[index].bench(options, path, baseline if path == paths[0] else paths[0]))
             progress.advance(sides[index].name)
     return pooled(*runs[0]), pooled(*runs[1])
 
