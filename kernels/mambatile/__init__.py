@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from mambatile.conv1d.api import causal_conv1d_fn, causal_conv1d_update
     from mambatile.integrations.mamba_ssm import patch_mamba_ssm
     from mambatile.integrations.transformers import patch_transformers
     from mambatile.mixer.api import mamba_split_conv1d_scan_combined
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "backend",
+    "causal_conv1d_fn",
+    "causal_conv1d_update",
     "mamba_chunk_scan_combined",
     "mamba_split_conv1d_scan_combined",
     "patch_mamba_ssm",
@@ -25,6 +28,8 @@ __all__ = [
 
 _HOMES = {
     "backend": "mambatile.runtime.backends",
+    "causal_conv1d_fn": "mambatile.conv1d.api",
+    "causal_conv1d_update": "mambatile.conv1d.api",
     "mamba_chunk_scan_combined": "mambatile.ssd.api",
     "mamba_split_conv1d_scan_combined": "mambatile.mixer.api",
     "patch_mamba_ssm": "mambatile.integrations.mamba_ssm",

@@ -13,7 +13,7 @@ STEP, NORM = "selective_state_update", "rmsnorm_fn"
 
 
 def patch_mamba_ssm(model: nn.Module, operators: Operators = OURS) -> Patch:
-    """Make a `Mamba2` module, or each one in a model, train, prefill and decode on our scan, step and gated norm."""
+    """Make a `Mamba2` module, or each one in a model, train, prefill and decode on our operators."""
     methods: Methods = {}
     for layer in patching.modules_of(model):
         if _calls(layer, "forward", MIXER) and _calls(layer, "forward", SCAN):
@@ -37,6 +37,5 @@ def _calls(module: nn.Module, method: str, name: str) -> bool:
 @cache
 def _method(original: Function, operators: Operators) -> Function:
     meanings = {MIXER: patching.mixer_on(operators), SCAN: operators.scan, STEP: operators.step, NORM: operators.norm}
-    if not patching.has_convolution_kernel():
-        meanings["causal_conv1d_fn"] = patching.causal_conv1d_fn
+    meanings |= {"causal_conv1d_fn": operators.conv, "causal_conv1d_update": operators.conv_update}
     return patching.rebound(original, meanings)

@@ -5,28 +5,19 @@ stay as they are.
 """
 
 from collections.abc import Callable, Iterable
-from importlib.util import find_spec
 from types import CellType, FunctionType, MethodType
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from torch import Tensor, nn
 
-from mambatile.mixer.api import mamba_split_conv1d_scan_combined
-from mambatile.mixer.convolution import convolve
+from mambatile.mixer import api as mixer
+from mambatile.mixer.composed import Operators as Operators
 from mambatile.norm.api import rmsnorm_fn
 from mambatile.ssd.api import mamba_chunk_scan_combined
 from mambatile.step.api import selective_state_update
 
 Function = Callable[..., Any]
 Methods = dict[tuple[nn.Module, str], Function]
-
-
-class Operators(NamedTuple):
-    """Functions with mamba_ssm's signatures."""
-
-    scan: Function
-    step: Function
-    norm: Function
 
 
 def _scan_of_rows(x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, **options: Any) -> Any:
@@ -95,18 +86,7 @@ def rebound(function: Any, meanings: dict[str, Function]) -> Function:
 
 
 def mixer_on(operators: Operators) -> Function:
-    """`mamba_split_conv1d_scan_combined`, around this scan and this norm."""
-    meanings = {"mamba_chunk_scan_combined": operators.scan, "rmsnorm_fn": operators.norm}
-    return rebound(mamba_split_conv1d_scan_combined, meanings)
-
-
-def has_convolution_kernel() -> bool:
-    """The causal_conv1d package does in one pass what takes PyTorch three, so a layer that has it keeps it."""
-    return find_spec("causal_conv1d") is not None
-
-
-def causal_conv1d_fn(
-    x: Tensor, weight: Tensor, bias: Tensor | None = None, seq_idx: Tensor | None = None, activation: str | None = None
-) -> Tensor:
-    """Our convolution, as layers call that package's: x and the result are (batch, channels, length)."""
-    return convolve(x.transpose(1, 2), weight, bias, seq_idx, activation).transpose(1, 2)
+    """Return `mamba_split_conv1d_scan_combined` on these operators. On a mix of them it runs part by part."""
+    if operators.layer or operators == OURS:
+        return operators.layer or mixer.mamba_split_conv1d_scan_combined
+    return rebound(mixer.mamba_split_conv1d_scan_combined, {"compute": mixer.on(operators)})

@@ -6,10 +6,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from mambatile.conv1d.api import causal_conv1d_fn, causal_conv1d_update
+from mambatile.conv1d.problem import ACTIVATIONS
 from mambatile.integrations import patching
 from mambatile.integrations.patching import OURS, Function, Methods, Operators, Patch
 from mambatile.mixer.api import mamba_split_conv1d_scan_combined
-from mambatile.mixer.convolution import ACTIVATIONS
 from mambatile.ssd.api import mamba_chunk_scan_combined
 from mambatile.step.api import selective_state_update
 
@@ -17,13 +18,13 @@ __all__ = ["OURS", "Operators", "Patch", "patch_transformers"]
 
 # Functions of a layer's own module. In training it first offers all its work to the shortcut.
 SCAN, STEP, SHORTCUT = "mamba2_chunk_scan", "mamba2_selective_state_update", "mamba2_split_conv1d_scan_combined"
-CONVOLUTION = "causal_conv1d_fn"
+CONVOLUTION, CONVOLUTION_STEP = "causal_conv1d_fn", "causal_conv1d_update"
 SCAN_RELAY, CONVOLUTION_RELAY = "mamba2_scan_forward", "causal_conv1d_forward"  # in 5.27 a layer calls through these
 TESTED = "5.17 and 5.27"
 
 
 def patch_transformers(model: nn.Module, operators: Operators = OURS) -> Patch:
-    """Make this model's Mamba-2 layers use our scan, decode step and gated norm. Its weights are not touched."""
+    """Make this model's Mamba-2 layers use our operators. Its weights are not touched."""
     methods: Methods = {}
     for layer in filter(_is_mamba2, patching.modules_of(model)):
         methods[layer, "forward"] = _layer_forward(type(layer).forward, operators, layer.activation in ACTIVATIONS)
@@ -56,8 +57,9 @@ def _layer_forward(original: Function, operators: Operators, known_activation: b
         SCAN: _ignoring_strangers(operators.scan, mamba_chunk_scan_combined),
         STEP: _ignoring_strangers(operators.step, selective_state_update),
     }
-    if known_activation and not patching.has_convolution_kernel():
-        meanings[CONVOLUTION] = _ignoring_strangers(patching.causal_conv1d_fn, patching.causal_conv1d_fn)
+    if known_activation:
+        meanings[CONVOLUTION] = _ignoring_strangers(operators.conv, causal_conv1d_fn)
+        meanings[CONVOLUTION_STEP] = _ignoring_strangers(operators.conv_update, causal_conv1d_update)
     for name in (SCAN_RELAY, CONVOLUTION_RELAY):
         if relay := _relay(inspect.unwrap(original), name):
             meanings[name] = patching.rebound(relay, meanings)

@@ -1,17 +1,24 @@
 """The public function through which a Mamba-2 layer trains."""
 
 import math
+from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear, silu
 
-from mambatile.mixer.convolution import ACTIVATIONS, convolve
-from mambatile.mixer.problem import AXES, check_norm, check_projection, layout_of
+from mambatile.conv1d.problem import is_silu
+from mambatile.mixer import composed
+from mambatile.mixer.composed import Operators
+from mambatile.mixer.problem import MixerProblem
 from mambatile.norm.api import rmsnorm_fn
-from mambatile.runtime.arguments import INTEGERS, expect
+from mambatile.runtime.arguments import FLOATS, require_dtype
+from mambatile.runtime.backends import TORCH, Backend, backend, cutile_obstacle
+from mambatile.runtime.dispatch import Dispatcher
+from mambatile.runtime.registration import Derivative
 from mambatile.ssd.api import mamba_chunk_scan_combined
+from mambatile.step.api import selective_state_update
 
 
 def mamba_split_conv1d_scan_combined(
@@ -34,6 +41,7 @@ def mamba_split_conv1d_scan_combined(
     headdim: int | None = None,
     ngroups: int = 1,
     norm_before_gate: bool = True,
+    state_dtype: torch.dtype | None = None,
 ) -> Any:
     """A Mamba-2 layer after its input projection, with mamba_ssm's arguments:
 
@@ -55,46 +63,88 @@ def mamba_split_conv1d_scan_combined(
         rmsnorm_weight: (dim,). With None, y is only gated.
         outproj_weight: (out, mlp + dim), or None for no projection. Autocast applies to this product alone.
         outproj_bias: (out,).
+        state_dtype: of the returned states, by default float32. The scan carries its state in float32 all the same.
 
     Returns:
-        out. With return_final_states, a tuple: out, then the states (batch, heads, headdim, dstate) in float32.
+        out. With return_final_states, a tuple: out, then the states (batch, heads, headdim, dstate).
     """
-    layout = layout_of(zxbcdt, conv1d_weight, D, headdim, ngroups)
-    if activation not in ACTIVATIONS:
-        raise ValueError(f'activation is {activation!r}; it must be "silu", "swish" or None.')
-    if conv1d_bias is not None:
-        expect("conv1d_bias", conv1d_bias, AXES[2:], (layout.convolved,), zxbcdt.device)
-    if seq_idx is not None:
-        expect("seq_idx", seq_idx, AXES[:2], zxbcdt.shape[:2], zxbcdt.device, INTEGERS)
-    if rmsnorm_weight is not None:
-        check_norm(zxbcdt, layout, rmsnorm_weight, rmsnorm_eps)
-    check_projection(zxbcdt, layout, outproj_weight, outproj_bias)
+    if state_dtype is not None and state_dtype not in FLOATS:
+        raise TypeError(f"state_dtype is {state_dtype!r}; it must be {' or '.join(map(str, FLOATS))}, or None.")
+    scan = (dt_bias, A, D, chunk_size, initial_states, seq_idx, dt_limit, is_silu(activation))
+    rest = (rmsnorm_weight, rmsnorm_eps, *_for_matmul(zxbcdt, outproj_weight, outproj_bias), headdim, ngroups)
+    arguments = (zxbcdt, conv1d_weight, conv1d_bias, *scan, *rest, bool(norm_before_gate))
+    out, states = compute(arguments, return_final_states)[:2]
+    return (out, states.to(state_dtype or states.dtype)) if return_final_states else out
 
-    mlp, heads, headdim, groups, dstate = layout
-    z0, x0, z, xBC, dt = zxbcdt.split([mlp, mlp, layout.dim, layout.convolved, heads], -1)
-    xBC = convolve(xBC, conv1d_weight, conv1d_bias, seq_idx, activation)
-    x, B, C = xBC.split([layout.dim, groups * dstate, groups * dstate], -1)
-    scanned = mamba_chunk_scan_combined(
-        x.unflatten(-1, (heads, headdim)),
-        dt,
-        A,
-        B.unflatten(-1, (groups, dstate)),
-        C.unflatten(-1, (groups, dstate)),
-        chunk_size=chunk_size,
-        D=D,
-        z=z.unflatten(-1, (heads, headdim)) if rmsnorm_weight is None else None,
-        dt_bias=dt_bias,
-        initial_states=initial_states,
-        seq_idx=seq_idx,
-        dt_softplus=True,
-        dt_limit=dt_limit,
-        return_final_states=return_final_states,
+
+def compute(arguments: tuple[Any, ...], wants_states: bool) -> Any:
+    """Return the output and the final states. A patch with other operators puts `on(operators)` in this one's place."""
+    return dispatch(arguments[0], arguments)
+
+
+def on(operators: Operators) -> Callable[[tuple[Any, ...], bool], Any]:
+    return lambda arguments, wants_states: composed.forward(MixerProblem(*arguments), operators, wants_states)
+
+
+def _for_matmul(zxbcdt: Any, weight: Any, bias: Any) -> tuple[Any, Any]:
+    """Return the projection's weight and bias in the dtype in which `linear` would take them."""
+    if not (isinstance(zxbcdt, Tensor) and isinstance(weight, Tensor)):
+        return weight, bias
+    kind = zxbcdt.device.type
+    if zxbcdt.is_meta or not torch.is_autocast_enabled(kind):
+        require_dtype("outproj_weight", weight, (require_dtype("zxbcdt", zxbcdt),))
+        return weight, bias
+    dtype = torch.get_autocast_dtype(kind)
+    weight, bias = (e.to(dtype) if isinstance(e, Tensor) and e.dtype in FLOATS else e for e in (weight, bias))
+    return weight, bias
+
+
+def _on_torch(problem: MixerProblem) -> tuple[Tensor, Tensor, Tensor | None]:
+    operators = Operators(mamba_chunk_scan_combined, selective_state_update, rmsnorm_fn)
+    with backend(TORCH):
+        out, states, y = composed.forward(problem, operators, True)
+    return out.contiguous(), states, y.contiguous() if problem.keeps_y else None
+
+
+def _three(problem: MixerProblem, result: tuple[Tensor, Tensor, Tensor | None]) -> tuple[Tensor, Tensor, Tensor]:
+    out, states, y = result
+    return out, states, problem.zxbcdt.new_empty(0) if y is None else y
+
+
+def _fake(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    problem = MixerProblem(*arguments)
+    zxbcdt, weight, layout = problem.zxbcdt, problem.outproj_weight, problem.layout
+    rows, state = zxbcdt.shape[:2], (layout.heads, layout.headdim, layout.dstate)
+    out = (
+        zxbcdt.new_empty((*rows, layout.mlp + layout.dim)) if weight is None else weight.new_empty((*rows, len(weight)))
     )
-    y = (scanned[0] if return_final_states else scanned).flatten(2)
-    if rmsnorm_weight is not None:
-        y = rmsnorm_fn(y, rmsnorm_weight, None, z, rmsnorm_eps, layout.dim // groups, norm_before_gate)
-    if mlp:
-        y = torch.cat([silu(z0) * x0, y], -1)
-    if outproj_weight is not None:
-        y = linear(y, outproj_weight, outproj_bias)
-    return (y, scanned[1]) if return_final_states else y
+    states = zxbcdt.new_empty((rows[0], *state), dtype=torch.float32)
+    return out, states, zxbcdt.new_empty((*rows, layout.dim) if problem.keeps_y else 0)
+
+
+@cache
+def _cutile() -> Any:
+    from mambatile.mixer import passes  # cuTile has no wheel for some platforms
+
+    return passes
+
+
+dispatch = Dispatcher(
+    "mamba_split_conv1d_scan_combined",
+    "Tensor zxbcdt, Tensor conv1d_weight, Tensor? conv1d_bias, Tensor? dt_bias, Tensor A, Tensor D, int chunk_size, "
+    "Tensor? initial_states, Tensor? seq_idx, float[] dt_limit, bool silu, Tensor? rmsnorm_weight, float rmsnorm_eps, "
+    "Tensor? outproj_weight, Tensor? outproj_bias, SymInt? headdim, SymInt ngroups, bool norm_before_gate",
+    MixerProblem,
+    [
+        Backend[MixerProblem](
+            "cutile",
+            lambda problem: _cutile().forward(problem),
+            lambda *given: _cutile().backward(*given),
+            cutile_obstacle,
+        ),
+        Backend(TORCH, _on_torch),
+    ],
+    _fake,
+    Derivative(results=2, kept=1),
+    _three,
+)

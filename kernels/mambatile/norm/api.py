@@ -9,6 +9,7 @@ from mambatile.norm import torch_backend
 from mambatile.norm.problem import NormProblem
 from mambatile.runtime.backends import TORCH, Backend, cutile_obstacle
 from mambatile.runtime.dispatch import Dispatcher
+from mambatile.runtime.registration import Derivative
 
 
 def rmsnorm_fn(
@@ -67,5 +68,5 @@ dispatch = Dispatcher(
     _checked,
     BACKENDS,
     lambda x, *rest: (_checked(x, *rest).x.new_empty(x.shape),),
-    results=1,
+    Derivative(results=1),
 )

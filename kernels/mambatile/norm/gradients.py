@@ -142,7 +142,7 @@ def launch(problem: NormProblem, dy: Tensor, found: Gradients, shape: Shape, con
     R, G, W = config.rows, config.groups, config.piece
     weight, bias = weight.view(1, -1, width), None if bias is None else bias.view(1, -1, width)
     x, dy, dx = x.reshape(sizes), dy.view(sizes), found.x.view(sizes)
-    z, dz = (None if each is None else each.reshape(sizes) for each in (z, found.z))
+    z, dz = None if z is None else z.reshape(sizes), None if found.z is None else found.z.view(sizes)
     arrays = [ABSENT if each is None else each for each in (x, z, weight, bias, dy, dx, dz, found.weight, found.bias)]
     per_row = -(-groups // G)
     numbers = (float(eps), 1 / width, rows, per_row, -(-width // W), R, G, W, vector_size(x, z, weight, bias))

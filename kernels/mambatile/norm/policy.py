@@ -23,17 +23,22 @@ def forward(problem: NormProblem) -> Tensor:
 
 def backward(problem: NormProblem, dy: Tensor, wanted: Sequence[int]) -> list[Tensor]:
     """The gradients of the arguments at these positions."""
-    x, _, bias, z, *_ = problem
+    x, z = problem.x, problem.z
+    return gradients_into(x.new_empty(x.shape), None if z is None else z.new_empty(z.shape), problem, dy, wanted)
+
+
+def gradients_into(
+    dx: Tensor, dz: Tensor | None, problem: NormProblem, dy: Tensor, wanted: Sequence[int]
+) -> list[Tensor]:
+    """As `backward`. dx and dz are contiguous, or slices of the channels of tensors that are."""
     shape = problem.shape
-    config, parts = for_gradients(shape, gpu_of(x.device))
+    config, parts = for_gradients(shape, gpu_of(dx.device))
 
     def sums() -> Tensor:
-        return x.new_empty(parts, shape.groups, shape.width, dtype=torch.float32)
+        return dx.new_empty(parts, shape.groups, shape.width, dtype=torch.float32)
 
-    found = gradients.Gradients(
-        x.new_empty(x.shape), sums(), None if bias is None else sums(), None if z is None else z.new_empty(z.shape)
-    )
-    run([gradients.launch(problem, dy.contiguous(), found, shape, config)], x.device)
+    found = gradients.Gradients(dx, sums(), None if problem.bias is None else sums(), dz)
+    run([gradients.launch(problem, dy.contiguous(), found, shape, config)], dx.device)
 
     def finished(gradient: Tensor | None, argument: Any) -> Tensor:
         assert gradient is not None

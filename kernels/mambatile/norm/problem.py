@@ -1,6 +1,7 @@
 """One call's arguments, checked once."""
 
 import math
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -39,7 +40,7 @@ class NormProblem(NamedTuple):
         x, z, sizes = self.x, self.z, self.x.shape
         width = self.group_size or sizes[-1]
         groups = sizes[-1] // width
-        if groups == 1 and len(sizes) > 2 and not (x.is_contiguous() and (z is None or z.is_contiguous())):
+        if groups == 1 and len(sizes) > 2 and not (_has_rows(x) and (z is None or _has_rows(z))):
             groups = sizes[-2]  # the heads of a slice of a projection: merging them with the rows would take a copy
         return Shape(x.numel() // (groups * width), groups, width, x.dtype)
 
@@ -64,3 +65,11 @@ class NormProblem(NamedTuple):
             expect("z", z, (), sizes, device)
         if not isinstance(eps, (float, int)) or not 0 <= eps < math.inf:
             raise ValueError(f"eps is {eps!r}; it must be a finite number, zero or more.")
+
+
+def _has_rows(tensor: Tensor) -> bool:
+    """Return whether all axes but the last merge into one without a copy."""
+    if tensor.is_contiguous():
+        return True
+    axes = [(size, stride) for size, stride in zip(tensor.shape[:-1], tensor.stride(), strict=False) if size > 1]
+    return all(outer == size * stride for (_, outer), (size, stride) in pairwise(axes))

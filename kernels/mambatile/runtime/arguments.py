@@ -48,3 +48,8 @@ def expect(
 def next_power_of_2(size: int) -> int:
     """The smallest power of two that is at least `size`, as a tile's sizes must be."""
     return 1 << (size - 1).bit_length()
+
+
+def require_writable(name: str, tensor: Tensor) -> None:
+    if 0 in (strides := tensor.stride()) and any(n > 1 and not s for n, s in zip(tensor.shape, strides, strict=True)):
+        raise ValueError(f"{name} is an expanded view, which cannot be updated in place. Pass {name}.clone().")

@@ -17,6 +17,12 @@ def constant_parameters(kernel: Any) -> list[bool]:
     return [node.constant for node in kernel._annotated_function.parameter_annotations]
 
 
+def wide_parameters(kernel: Any) -> list[bool]:
+    """For each of the kernel's parameters, whether it is `ct.IndexedWithInt64`."""
+    nodes = kernel._annotated_function.parameter_annotations
+    return [bool(node.array and node.array.index_dtype.bitwidth == 64) for node in nodes]
+
+
 def handle_operations(handler: Callable[[str, tuple[Any, ...], dict[str, Any]], Any]) -> AbstractContextManager[object]:
     """On this thread, send plain Python calls of `ct.load`, `ct.mma` and the rest to `handler(name, args, kwargs)`."""
     from cuda.tile._dispatch_mode import DispatchMode

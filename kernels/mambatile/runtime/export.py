@@ -10,6 +10,7 @@ from cuda.tile import compilation
 from mambatile.runtime.cutile_internals import constant_parameters
 from mambatile.runtime.launch import Launch
 from mambatile.runtime.toolchain import compile_obstacle
+from mambatile.runtime.wide import is_wide
 
 ALIGNMENT = 16  # cuTile specialises on addresses and strides in bytes, and on sizes in elements, that this divides
 
@@ -45,7 +46,7 @@ def _constraint(argument: torch.Tensor | int | float) -> Any:
     return compilation.ArrayConstraint(
         getattr(ct, str(argument.dtype).removeprefix("torch.")),
         argument.ndim,
-        index_dtype=ct.int32,
+        index_dtype=ct.int64 if is_wide(argument) else ct.int32,
         stride_lower_bound_incl=0,
         alias_groups=(),
         may_alias_internally=0 in argument.stride(),

@@ -1,6 +1,6 @@
 """The one road from a launcher to a GPU, or to whatever stands in for one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from mambatile.runtime import wide
 from mambatile.runtime.scoped import setting
 
 
@@ -59,11 +60,11 @@ def gpu_of(device: torch.device) -> Gpu:
     return _cuda_gpu(torch.cuda.current_device() if index is None else index)
 
 
-def run(launches: list[Launch], device: torch.device) -> None:
+def run(launches: Iterable[Launch], device: torch.device) -> None:
     """Queue the launches, in order, on the device's current stream."""
     if stand_in := stand_in_for(device):
         for launch in launches:
-            stand_in.run(launch)
+            stand_in.run(_widened(launch) if any(map(wide.is_wide, launch.arguments)) else launch)
         return
 
     current = torch.cuda.current_device()
@@ -73,8 +74,21 @@ def run(launches: list[Launch], device: torch.device) -> None:
         return
     # torch.cuda.current_stream() builds an object, which takes as long as a launch.
     stream, launcher = torch._C._cuda_getCurrentRawStream(current), _launcher()
-    for kernel, grid, arguments, occupancy, warps in launches:
-        launcher(stream, grid, _with_hints(kernel, occupancy, warps), arguments)
+    for launch in launches:
+        kernel, grid, arguments, occupancy, warps = launch
+        try:
+            launcher(stream, grid, _with_hints(kernel, occupancy, warps), arguments)
+        except OverflowError:  # cheaper than a look at every stride
+            launch = _widened(launch)
+            launcher(stream, grid, launch.hinted_kernel(), launch.arguments)
+
+
+def _widened(launch: Launch) -> Launch:
+    """Return a launch that takes strides of 2^31 and more."""
+    arguments = tuple(map(wide.narrowed, launch.arguments))
+    places = tuple(place for place, argument in enumerate(arguments) if wide.is_wide(argument))
+    kernel = wide.with_wide_indices(launch.kernel, places) if places else launch.kernel
+    return launch._replace(kernel=kernel, arguments=arguments)
 
 
 @cache

@@ -1,44 +1,86 @@
 """Repeating a call's launches on other tensors of the same sizes, without working them out again."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from mambatile.runtime import launch
 from mambatile.runtime.launch import Launch
+
+KEPT = 1024
+REPLAYED = "cuda"  # the interpreter runs the launchers each time, as they stand
+
+_replays: dict[Hashable, "Replay"] = {}
+
+
+class _Step(NamedTuple):
+    launch: Launch  # without its arguments
+    pick: Callable[[list[Any]], tuple[Any, ...]]
+    made: list[tuple[int, tuple[int, ...], tuple[int, ...], torch.dtype]]  # place, sizes, strides
+    dropped: list[int]
 
 
 class Replay:
-    """It keeps no tensor. Each one that is not an input must be uninitialised, and share its memory with no other."""
+    """It keeps no tensor. Each one that is not an input must be uninitialised, and share its memory with no other.
+
+    Such a tensor is made before its first launch and dropped after its last, so that later ones can take its memory.
+    """
 
     def __init__(self, launches: list[Launch], inputs: Sequence[Tensor | None], results: Sequence[Tensor]) -> None:
         """The inputs must be different objects, since each is known by its identity."""
-        places = {id(tensor): place for place, tensor in enumerate(inputs)}
-        arguments = [argument for launch in launches for argument in launch.arguments]
-        made = {
-            id(each): each for each in (*results, *arguments) if isinstance(each, Tensor) and id(each) not in places
-        }
-        places |= {key: len(inputs) + place for place, key in enumerate(made)}
-        self._layouts = [(tuple(tensor.shape), tensor.stride(), tensor.dtype) for tensor in made.values()]
+        places = {id(tensor): place for place, tensor in enumerate(inputs) if tensor is not None}
+        last = {id(argument): number for number, each in enumerate(launches) for argument in each.arguments}
+        self._rest: list[Any] = []  # after the inputs: constants, and None for what is made
+        self._steps = [_Step(each._replace(arguments=()), tuple, [], []) for each in launches]
 
-        self._constants: list[Any] = []
+        def place_of(argument: Any, step: _Step) -> int:
+            if not isinstance(argument, Tensor):
+                self._rest.append(argument)
+                return len(inputs) + len(self._rest) - 1
+            if id(argument) not in places:
+                place = places[id(argument)] = place_of(None, step)
+                step.made.append((place, tuple(argument.shape), argument.stride(), argument.dtype))
+                if not any(argument is each for each in results):
+                    self._steps[last[id(argument)]].dropped.append(place)
+            return places[id(argument)]
 
-        def place_of(argument: Any) -> int:
-            if isinstance(argument, Tensor):
-                return places[id(argument)]
-            self._constants.append(argument)
-            return len(inputs) + len(made) + len(self._constants) - 1
+        for number, (each, step) in enumerate(zip(launches, self._steps, strict=True)):
+            self._steps[number] = step._replace(pick=itemgetter(*[place_of(one, step) for one in each.arguments]))
+        self._results = [places[id(each)] for each in results]
 
-        self._launches = [
-            (each._replace(arguments=()), itemgetter(*map(place_of, each.arguments))) for each in launches
-        ]
-        self._results = len(results)
+    def run(self, inputs: Sequence[Tensor | None], device: torch.device) -> list[Tensor]:
+        values = [*inputs, *self._rest]
+        launch.run(self._launches(values, device), device)
+        return [values[place] for place in self._results]
 
-    def bind(self, inputs: Sequence[Tensor | None], device: torch.device) -> tuple[list[Launch], list[Tensor]]:
-        """The launches, and the results that they will fill."""
-        made = [torch.empty_strided(size, stride, dtype=dtype, device=device) for size, stride, dtype in self._layouts]
-        values = [*inputs, *made, *self._constants]
-        launches = [Launch(each[0], each[1], pick(values), each[3], each[4]) for each, pick in self._launches]
-        return launches, made[: self._results]
+    def _launches(self, values: list[Any], device: torch.device) -> Iterator[Launch]:
+        for (kernel, grid, _, occupancy, warps), pick, made, dropped in self._steps:
+            for place, sizes, strides, dtype in made:
+                values[place] = torch.empty_strided(sizes, strides, dtype=dtype, device=device)
+            yield Launch(kernel, grid, pick(values), occupancy, warps)
+            for place in dropped:
+                values[place] = None
+
+
+def replayed(
+    key: Hashable,
+    plan: Callable[..., tuple[list[Launch], Sequence[Tensor]]],
+    inputs: Sequence[Tensor | None],
+    device: torch.device,
+) -> list[Tensor]:
+    """Run the launches that `plan` returns for these inputs, and return its results.
+
+    `plan` gets meta tensors of the inputs' sizes and dtypes. `key` holds all else on which its launches depend.
+    """
+    if device.type != REPLAYED or not (replay := _replays.get(key)):
+        twins = [None if each is None else torch.empty(each.shape, dtype=each.dtype, device="meta") for each in inputs]
+        launches, results = plan(*twins)
+        replay = Replay(launches, twins, results)
+        if len(_replays) >= KEPT:
+            _replays.clear()
+        if device.type == REPLAYED:
+            _replays[key] = replay
+    return replay.run(inputs, device)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from mambatile.runtime.backends import TORCH, Backend, cutile_obstacle
 from mambatile.runtime.dispatch import Dispatcher
+from mambatile.runtime.registration import Derivative
 from mambatile.ssd import torch_backend
 from mambatile.ssd.problem import Result, ScanProblem
 
@@ -17,6 +18,7 @@ ARGUMENTS = (  # the fields of ScanProblem
     "Tensor x, Tensor dt, Tensor A, Tensor B, Tensor C, int chunk_size, Tensor? D, Tensor? z, Tensor? dt_bias, "
     "Tensor? initial_states, Tensor? seq_idx, Tensor? cu_seqlens, bool dt_softplus, float[] dt_limit"
 )
+NAMES = [each.name for each in fields(ScanProblem)]
 Three = tuple[Tensor, Tensor, Tensor]
 
 
@@ -31,7 +33,14 @@ def _cutile() -> Callable[[ScanProblem, str], Result]:
     return cutile.forward
 
 
-def _three(result: Result) -> Three:
+@cache
+def backward_pass() -> Callable[..., list[Tensor]]:
+    from mambatile.ssd.backward.passes import gradients  # likewise
+
+    return gradients
+
+
+def _three(problem: ScanProblem, result: Result) -> Three:
     """An operator always has the same results, so without cu_seqlens it returns the states of no sequences."""
     out, final, varlen = result
     return out.contiguous(), final, out.new_empty((0, *final.shape[1:])) if varlen is None else varlen
@@ -48,14 +57,13 @@ def _fake(*arguments: Any) -> Three:
 
 
 def _backward(problem: ScanProblem, result_gradients: Sequence[Tensor | None], wanted: Sequence[int]) -> list[Tensor]:
-    from mambatile.ssd.backward.passes import gradients  # cuTile has no wheel for some platforms
-    from mambatile.ssd.backward.sequence_ends import with_sequence_ends
-
     dout, dfinal, dvarlen = result_gradients
-    names = [fields(ScanProblem)[position].name for position in wanted]
-    found = gradients(problem, dout, dfinal, names)
+    names = [NAMES[position] for position in wanted]
+    found = backward_pass()(problem, dout, dfinal, names)
     if dvarlen is None or not dvarlen.numel():
         return found
+    from mambatile.ssd.backward.sequence_ends import with_sequence_ends
+
     return with_sequence_ends(dict(zip(names, found, strict=True)), problem, dvarlen)
 
 
@@ -65,4 +73,6 @@ def _on_cutile(name: str) -> Backend[ScanProblem]:
 
 # `torch` accepts every call, so `auto` never gets to the two after it.
 BACKENDS = [_on_cutile("cutile"), Backend(TORCH, torch_backend.forward), *map(_on_cutile, ("three-kernel", "fused"))]
-dispatch = Dispatcher("mamba_chunk_scan_combined", ARGUMENTS, ScanProblem, BACKENDS, _fake, 3, _three)
+dispatch = Dispatcher(
+    "mamba_chunk_scan_combined", ARGUMENTS, ScanProblem, BACKENDS, _fake, Derivative(results=3), _three
+)

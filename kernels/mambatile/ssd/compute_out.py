@@ -20,6 +20,7 @@ from mambatile.runtime.launch import Gpu, Launch
 from mambatile.ssd import tiles
 from mambatile.ssd.packing import load_marks, state_share
 from mambatile.ssd.problem import Shape
+from mambatile.ssd.scaling import bounds_of, over, stored_unit, times
 from mambatile.ssd.steps import LOG_DECAY, STEP, WEIGHT
 from mambatile.ssd.tiles import (
     Bool,
@@ -35,7 +36,7 @@ from mambatile.ssd.tiles import (
     per_token,
     rows,
 )
-from mambatile.ssd.workspace import Operands, Workspace
+from mambatile.ssd.workspace import Operands, States, Workspace
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,8 @@ class OutConfig:
 @ct.kernel
 def compute_out(
     x: ct.Array, B: ct.Array, C: ct.Array, D: ct.Array, z: ct.Array, tokens: ct.Array,
-    marks: ct.Array, states: ct.Array, y: ct.Array, pieces: int, chunks: int, per_group: int, L: Int, P: Int, N: Int,
+    marks: ct.Array, states: ct.Array, bounds: ct.Array, units: ct.Array, y: ct.Array,
+    pieces: int, chunks: int, per_group: int, L: Int, P: Int, N: Int,
     N_TILES: Int, SKIP: Bool, GATE: Bool, PACKED: Bool, REVERSE: Bool, SWAP: Bool, PERSISTENT: Bool, LATENCY: Int,
 ) -> None:  # fmt: skip
     p_tiles, heads = ct.cdiv(x.shape[3], P), x.shape[2]
@@ -76,10 +78,11 @@ def compute_out(
         xs = oriented(rows(x, (batch, chunk, head, p), L, P, LATENCY), SWAP)
         sequence = load_marks(marks, row, L, LATENCY) if PACKED else None
         decay = tiles.causal_decay(g, tiles.reaches(sequence, L, SWAP != REVERSE), SWAP != REVERSE)
-        mixing = operand(scores * decay * across(step, SWAP != REVERSE), x)
+        of_mix, of_state = bounds_of(bounds, x, row, head, LATENCY)[1], stored_unit(units, states, row, head, LATENCY)
+        mixing = operand(scores * decay * over(across(step, SWAP != REVERSE), of_mix), x)
         share = per_token(tokens, (batch, head, WEIGHT, chunk), L, LATENCY) if REVERSE else state_share(g, sequence)
-        out = out * by_token(share, SWAP)
-        out = ct.mma(operand(xs, x), mixing, out) if SWAP else ct.mma(mixing, operand(xs, x), out)
+        out = out * times(by_token(share, SWAP), over(of_state, of_mix))
+        out = times(ct.mma(operand(xs, x), mixing, out) if SWAP else ct.mma(mixing, operand(xs, x), out), of_mix)
         if SKIP:
             out = out + xs * across(tiles.skip_weights(D, head, p, P), SWAP)
         out = oriented(out, SWAP)
@@ -89,14 +92,14 @@ def compute_out(
 
 
 def launch(
-    shape: Shape, operands: Operands, work: Workspace, states: Tensor, out: Tensor, config: OutConfig, gpu: Gpu
+    shape: Shape, operands: Operands, work: Workspace, states: States, out: Tensor, config: OutConfig, gpu: Gpu
 ) -> Launch:
     P, N = fit(config.headdim_tile, shape.headdim), fit(config.dstate_tile, shape.dstate)
     pieces = shape.batch * work.chunks * shape.heads * cdiv(shape.headdim, P)
     blocks = min(pieces, config.occupancy * gpu.multiprocessors) if config.persistent else pieces
 
     D, z, marks = map(tiles.optional, (operands.D, operands.z, work.marks))
-    arrays = (operands.x, operands.B, operands.C, D, z, work.tokens, marks, states, out)
+    arrays = (operands.x, operands.B, operands.C, D, z, work.tokens, marks, *map(tiles.optional, states), out)
     sizes = (pieces, work.chunks, shape.heads // shape.groups, work.chunk, P, N, cdiv(shape.dstate, N))
     options = (operands.D is not None, operands.z is not None, work.marks is not None, operands.reverse)
     arguments = (*arrays, *sizes, *options, config.swap, config.persistent, config.latency)

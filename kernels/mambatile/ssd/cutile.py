@@ -1,25 +1,23 @@
 """What a call of either cuTile backend does on the host."""
 
 from dataclasses import replace
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from mambatile.runtime import launch
-from mambatile.runtime.replay import Replay
+from mambatile.runtime.replay import replayed
 from mambatile.ssd import three_kernel
 from mambatile.ssd.fused import backend as fused
 from mambatile.ssd.policy import AnyConfig
-from mambatile.ssd.problem import Result, ScanProblem
+from mambatile.ssd.problem import PER_ROW, TENSORS, Result, ScanProblem
 from mambatile.ssd.space import config_for
-from mambatile.ssd.wide import PER_ROW, is_wide, problem_row, row
+from mambatile.ssd.wide import is_wide, problem_row
 
-REPLAYS = 1024
-REPLAYED = "cuda"  # the interpreter runs the launchers each time, as they stand
-
-_inputs = attrgetter(*PER_ROW, "A", "D", "dt_bias")
-_replays: dict[tuple[Any, ...], Replay] = {}
+_inputs = attrgetter(*TENSORS)
 
 
 def forward(problem: ScanProblem, backend: str) -> Result:
@@ -28,23 +26,21 @@ def forward(problem: ScanProblem, backend: str) -> Result:
     config = config_for(backend, shape, gpu, device)
     if is_wide(shape, inputs[: len(PER_ROW)]):
         return _row_by_row(problem, config, gpu)
-
-    # Working the launches out takes a quarter of a call's time on the host.
+    if problem.cu_seqlens is not None:
+        result = _allocate(problem)
+        launch.run(_launches(problem, result, config, gpu), device)
+        return result
+    # Working the launches out would take a quarter of a call's time on the host.
     key = (shape, config, gpu, *[tensor is None for tensor in inputs], bool(problem.dt_softplus), *problem.dt_limit)
-    if problem.cu_seqlens is None and (replay := _replays.get(key)):
-        launches, (out, final_states) = replay.bind(inputs, device)
-        launch.run(launches, device)
-        return Result(out, final_states)
+    return Result(*replayed(key, partial(_plan, problem, config, gpu), inputs, device))
 
+
+def _plan(
+    like: ScanProblem, config: AnyConfig, gpu: launch.Gpu, *inputs: Any
+) -> tuple[list[launch.Launch], tuple[Tensor, Tensor]]:
+    problem = replace(like, **dict(zip(TENSORS, inputs, strict=True)))
     result = _allocate(problem)
-    launches = _launches(problem, result, config, gpu)
-    launch.run(launches, device)
-    given = [id(tensor) for tensor in inputs if tensor is not None]
-    if device.type == REPLAYED and problem.cu_seqlens is None and len(set(given)) == len(given):
-        if len(_replays) >= REPLAYS:
-            _replays.clear()
-        _replays[key] = Replay(launches, inputs, result[:2])
-    return result
+    return _launches(problem, result, config, gpu), result[:2]
 
 
 def _allocate(problem: ScanProblem) -> Result:
@@ -65,6 +61,6 @@ def _launches(problem: ScanProblem, result: Result, config: AnyConfig, gpu: laun
 def _row_by_row(problem: ScanProblem, config: AnyConfig, gpu: launch.Gpu) -> Result:
     result = _allocate(problem)
     for index in range(problem.shape.batch):
-        part = result._replace(out=row(result.out, index), final_states=row(result.final_states, index))
+        part = result._replace(out=result.out[index, None], final_states=result.final_states[index, None])
         launch.run(_launches(problem_row(problem, index), part, config, gpu), problem.x.device)
     return result

@@ -14,11 +14,13 @@ import cuda.tile as ct
 from torch import Tensor
 
 from mambatile.runtime.launch import Launch
+from mambatile.ssd import scaling
 from mambatile.ssd.packing import load_marks, state_share
-from mambatile.ssd.problem import Shape
+from mambatile.ssd.problem import ScanProblem, Shape
+from mambatile.ssd.scaling import LANES, new_lanes, over, times
 from mambatile.ssd.steps import LOG_DECAY, SHARE, WEIGHT
 from mambatile.ssd.tiles import Bool, Int, cdiv, fit, hint, operand, optional, oriented, per_token, rows, state_tile
-from mambatile.ssd.workspace import Operands, Workspace
+from mambatile.ssd.workspace import Operands, States, Workspace
 
 TAIL = 32  # tokens; no chunk is shorter
 
@@ -36,7 +38,7 @@ class StateConfig:
 @ct.kernel
 def fwd_pass_state(
     x: ct.Array, B: ct.Array, tokens: ct.Array, marks: ct.Array, initial: ct.Array,
-    states: ct.Array, final: ct.Array, chunks: int, per_group: int,
+    states: ct.Array, bounds: ct.Array, units: ct.Array, final: ct.Array, chunks: int, per_group: int,
     L: Int, P: Int, N: Int, INITIAL: Bool, PACKED: Bool, REVERSE: Bool, SWAP: Bool, LATENCY: Int,
 ) -> None:  # fmt: skip
     n_tiles, p_tiles, heads = ct.cdiv(B.shape[3], N), ct.cdiv(x.shape[3], P), x.shape[2]
@@ -48,11 +50,14 @@ def fwd_pass_state(
     state = ct.zeros((P, N), ct.float32)
     if INITIAL:
         state = state_tile(initial, (batch, head, p, n), P, N).astype(ct.float32)
-    state = oriented(state, SWAP)
+    state, bound = oriented(state, SWAP), None
+    if x.dtype == ct.float16:  # all tiles of a head's state have one unit
+        bound = scaling.largest_of_head(initial, batch, head, P, N) if INITIAL else ct.zeros((1, 1), ct.float32)
 
     for turn in range(chunks):
         chunk = chunks - 1 - turn if REVERSE else turn
-        kept = oriented(state.astype(states.dtype), SWAP).reshape((1, 1, P, N))
+        unit = None if bound is None else scaling.unit_for(bound)
+        kept = oriented(over(state, unit).astype(states.dtype), SWAP).reshape((1, 1, P, N))
         ct.store(states, (batch * chunks + chunk, head, p, n), kept, latency=hint(min(LATENCY, 2)))
 
         xs = rows(x, (batch, chunk, head, p), L, P, LATENCY)
@@ -63,21 +68,41 @@ def fwd_pass_state(
         restarts = ct.extract(load_marks(marks, batch * chunks + chunk, L, LATENCY), (L - 1,), (1,)) if PACKED else None
         carry = state_share(ct.extract(tail, (TAIL - 1,), (1,)), restarts)
 
+        of_weighted, _, gained = scaling.bounds_of(bounds, x, batch * chunks + chunk, head, LATENCY)
+        if unit is not None:  # each block has a copy of its own, since a masked store would serialise the matmuls
+            ct.store(units, (batch * chunks + chunk, head, p * n_tiles + n), ct.broadcast_to(unit, (1, 1, LANES)))
+            bound = bound * carry[:, None] + gained
+
         left, right = (bs, xs) if SWAP else (xs, bs)
-        left = operand(left.transpose() * share[None, :], x)
+        left = operand(left.transpose() * over(share[None, :], of_weighted), x)
         # Summed apart from the state, the matmul does not wait for the last chunk's.
-        state = state * carry[:, None] + ct.mma(left, operand(right, x), ct.zeros(state.shape, ct.float32))
+        gain = ct.mma(left, operand(right, x), ct.zeros(state.shape, ct.float32))
+        state = state * carry[:, None] + times(gain, of_weighted)
 
     ct.store(final, (batch, head, p, n), oriented(state, SWAP).reshape((1, 1, P, N)))
 
 
-def launch(
-    shape: Shape, operands: Operands, work: Workspace, states: Tensor, final: Tensor, config: StateConfig
-) -> Launch:
-    P, N = fit(config.headdim_tile, shape.headdim), fit(config.dstate_tile, shape.dstate)
+def allocate(shape: Shape, operands: Operands, work: Workspace, config: StateConfig) -> States:
+    x, (P, N) = operands.x, _tile(shape, config)
+    values = x.new_empty((shape.batch * work.chunks, shape.heads, shape.headdim, shape.dstate))
+    copies = cdiv(shape.headdim, P) * cdiv(shape.dstate, N)
+    return States(values, new_lanes(x, work.chunk), new_lanes(x, work.chunk, copies))
+
+
+def launches(
+    problem: ScanProblem, operands: Operands, work: Workspace, states: States, final: Tensor, config: StateConfig
+) -> list[Launch]:
+    shape, weights = problem.shape, SHARE if operands.reverse else WEIGHT
+    weighing = scaling.Weighing(work.tokens, False, work.chunk, weights, weighs_B=config.swap)
+    bounding = scaling.launches(*operands[:3], problem.A, weighing, states.bounds)
+    P, N = _tile(shape, config)
     blocks = shape.batch * shape.heads * cdiv(shape.headdim, P) * cdiv(shape.dstate, N)
     marks, initial = optional(work.marks), optional(operands.initial)
-    arrays = (operands.x, operands.B, work.tokens, marks, initial, states, final)
+    arrays = (operands.x, operands.B, work.tokens, marks, initial, *map(optional, states), final)
     options = (operands.initial is not None, work.marks is not None, operands.reverse, config.swap, config.latency)
     arguments = (*arrays, work.chunks, shape.heads // shape.groups, work.chunk, P, N, *options)
-    return Launch(fwd_pass_state, (blocks,), arguments, config.occupancy, config.warps)
+    return [*bounding, Launch(fwd_pass_state, (blocks,), arguments, config.occupancy, config.warps)]
+
+
+def _tile(shape: Shape, config: StateConfig) -> tuple[int, int]:
+    return fit(config.headdim_tile, shape.headdim), fit(config.dstate_tile, shape.dstate)

@@ -29,7 +29,7 @@ def built_in(backend: str, shape: Shape, gpu: Gpu) -> AnyConfig:
     """`cutile` fuses only where that was measured to win: not with tf32 matmuls, nor where it takes several walks."""
     if backend == "fused":
         return fused_policy.best(shape, gpu).config
-    if backend == "cutile" and gpu.arch // 10 == 9 and shape.dtype == torch.bfloat16 and shape.dstate <= 256:
+    if backend == "cutile" and gpu.arch // 10 == 9 and shape.dtype != torch.float32 and shape.dstate <= 256:
         time, config = fused_policy.best(shape, gpu)
         if shape.dstate <= 128 or time < _three_kernel_time(shape, gpu):
             return config
@@ -65,7 +65,7 @@ def three_kernels(shape: Shape, gpu: Gpu) -> Config:
 
 
 def _hopper(shape: Shape, gpu: Gpu) -> Config:
-    if shape.dtype != torch.bfloat16:  # the winners for one float16 shape; float32 has the same tf32 matmuls
+    if shape.dtype == torch.float32:
         state = StateConfig(dstate_tile=16, latency=3, occupancy=2)
         return Config(Layout(), CumsumConfig(heads=4), state, OutConfig(dstate_tile=128, persistent=True, warps=8))
     tile = _state_tile(shape, gpu)

@@ -12,6 +12,8 @@ from mambatile.runtime.arguments import INTEGERS, expect, require_dtype, sizes_o
 X_AXES = ("batch", "length", "heads", "headdim")
 B_AXES = ("batch", "length", "groups", "dstate")
 STATE_AXES = ("batch", "heads", "headdim", "dstate")
+PER_ROW = ("x", "dt", "B", "C", "z", "initial_states", "seq_idx")
+TENSORS = (*PER_ROW, "A", "D", "dt_bias")
 
 
 class Shape(NamedTuple):

@@ -17,8 +17,9 @@ from torch import Tensor
 from mambatile.runtime.launch import Gpu, Launch
 from mambatile.ssd.packing import count_ended, rises, state_share
 from mambatile.ssd.problem import ScanProblem
+from mambatile.ssd.scaling import stored_unit, times
 from mambatile.ssd.steps import LOG_DECAY, STEP
-from mambatile.ssd.tiles import Bool, Int, cdiv, exp2, fit, operand, per_token, rows, state_tile
+from mambatile.ssd.tiles import Bool, Int, cdiv, exp2, fit, optional, per_token, rows, state_tile, unbounded
 
 OCCUPANCY = 2
 LATENCY = 2
@@ -30,6 +31,7 @@ class Chunks(NamedTuple):
     tokens: Tensor  # [chunk, head, value, token in the chunk]
     marks: Tensor  # [chunk, token in the chunk]
     entering: Tensor  # S, by place and head
+    units: Tensor | None  # of S, if that is float16
     by_chunk: bool  # its place is the chunk's number, not that of the first sequence to end in the chunk
     transposed: bool  # it is [dstate, headdim]
 
@@ -37,7 +39,7 @@ class Chunks(NamedTuple):
 @ct.kernel
 def sequence_states(
     x: ct.Array, B: ct.Array, cu_seqlens: ct.Array, states: ct.Array, tokens: ct.Array, marks: ct.Array,
-    entering: ct.Array, BY_CHUNK: Bool, TRANSPOSED: Bool, L: Int, P: Int, N: Int,
+    entering: ct.Array, units: ct.Array, BY_CHUNK: Bool, TRANSPOSED: Bool, L: Int, P: Int, N: Int,
 ) -> None:  # fmt: skip
     n_tiles, p_tiles, heads = ct.cdiv(B.shape[3], N), ct.cdiv(x.shape[3], P), x.shape[2]
     per_sequence, token = heads * p_tiles * n_tiles, ct.arange(L, dtype=ct.int32)
@@ -64,8 +66,8 @@ def sequence_states(
 
         g_last = ct.extract(g, (t % L,), (1,))
         weight = ct.where(counts, exp2(g_last - g) * step, 0.0)
-        state = state * state_share(g_last, own)[:, None]
-        state = ct.mma(operand(xs.transpose() * weight[None, :], x), operand(bs, x), state)
+        state = state * times(state_share(g_last, own)[:, None], stored_unit(units, entering, place, head, LATENCY))
+        state = ct.mma(unbounded(xs.transpose() * weight[None, :], x), unbounded(bs, x), state)
         state = ct.where(begin < end, state, 0.0) + spoiled
         ct.store(states, (number, head, p, n), state.astype(states.dtype).reshape((1, 1, P, N)))
 
@@ -77,5 +79,16 @@ def launches(problem: ScanProblem, chunks: Chunks, states: Tensor, gpu: Gpu) -> 
     P, N = fit(64, shape.headdim), fit(128 if problem.x.itemsize * L <= 128 else 64, shape.dstate)
     pieces = shape.heads * cdiv(shape.headdim, P) * cdiv(shape.dstate, N)
     grid = (len(states), max(1, min(pieces, OCCUPANCY * gpu.multiprocessors // len(states))))
-    arguments = (problem.x, problem.B, problem.cu_seqlens, states, *chunks, L, P, N)
+    arguments = (
+        problem.x,
+        problem.B,
+        problem.cu_seqlens,
+        states,
+        *chunks[:3],
+        optional(chunks.units),
+        *chunks[4:],
+        L,
+        P,
+        N,
+    )
     return [Launch(sequence_states, grid, arguments, OCCUPANCY)]

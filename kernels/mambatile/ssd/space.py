@@ -103,7 +103,7 @@ def three_kernel_family(chunk: int, shape: Shape) -> Family:
 
 def _fused_family(occupancy: int, shape: Shape, gpu: Gpu) -> Family:
     """Two blocks share an SM's registers only up to 128 columns, and tf32 operands take twice the room."""
-    widest = fit((256 if shape.dtype == torch.bfloat16 else 128) // occupancy, shape.dstate)
+    widest = fit((128 if shape.dtype == torch.float32 else 256) // occupancy, shape.dstate)
     walks = shape.batch * shape.heads * cdiv(shape.headdim, 64)
     cuts = list(ways_to_cut(walks, occupancy * gpu.multiprocessors))
     # Each kernel's candidates are timed beside the others' first ones, so the first cuts should fill the GPU.

@@ -10,7 +10,7 @@ from mambatile.ssd.compute_out import OutConfig
 from mambatile.ssd.fwd_pass_state import StateConfig
 from mambatile.ssd.problem import Result, ScanProblem
 from mambatile.ssd.steps import WEIGHT
-from mambatile.ssd.workspace import Operands, allocate, allocate_states
+from mambatile.ssd.workspace import Operands, allocate
 
 
 @dataclass(frozen=True)
@@ -45,14 +45,15 @@ class Config:
 
 def launches(problem: ScanProblem, result: Result, config: Config, gpu: Gpu) -> list[Launch]:
     work = allocate(problem, config.layout.chunk, config.layout.head_major, values=WEIGHT + 1)
-    shape, operands, states = problem.shape, Operands.of(problem), allocate_states(problem, work)
+    shape, operands = problem.shape, Operands.of(problem)
+    states = fwd_pass_state.allocate(shape, operands, work, config.fwd_pass_state)
     three = [
         chunk_cumsum.launch(problem, work, config.chunk_cumsum),
-        fwd_pass_state.launch(shape, operands, work, states, result.final_states, config.fwd_pass_state),
+        *fwd_pass_state.launches(problem, operands, work, states, result.final_states, config.fwd_pass_state),
         compute_out.launch(shape, operands, work, states, result.out, config.compute_out, gpu),
     ]
     if result.varlen_states is None or work.marks is None:
         return three
     tokens = work.tokens[0].unflatten(2, (work.chunks, work.chunk)).movedim(2, 0)
-    chunks = sequence_states.Chunks(tokens, work.marks, states, by_chunk=True, transposed=False)
+    chunks = sequence_states.Chunks(tokens, work.marks, states.values, states.units, by_chunk=True, transposed=False)
     return three + sequence_states.launches(problem, chunks, result.varlen_states, gpu)

@@ -52,12 +52,17 @@ def oriented(tile: ct.Tile, SWAP: bool) -> ct.Tile:
 
 
 def operand(tile: ct.Tile, like: ct.Array) -> ct.Tile:
-    """Round for a tensor-core matmul. In float16 a state or a weight may pass 65504, so that takes tf32."""
+    """Round for a tensor-core matmul. In float16, whatever may pass 65504 must be counted in its `scaling` unit."""
+    return unbounded(tile, like) if like.dtype == ct.float32 else tile.astype(like.dtype)
+
+
+def unbounded(tile: ct.Tile, like: ct.Array) -> ct.Tile:
+    """As `operand`, for a matmul outside the loops that has no unit: float16 then takes tf32."""
     return tile.astype(ct.bfloat16) if like.dtype == ct.bfloat16 else tile.astype(ct.float32).astype(ct.tfloat32)
 
 
 def operand_dtype(dtype: torch.dtype) -> torch.dtype:
-    """In which to store what `operand` will round. bfloat16 has float32's range; float16 does not."""
+    """In which to store what `unbounded` will round. bfloat16 has float32's range; float16 does not."""
     return dtype if dtype == torch.bfloat16 else torch.float32
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from mambatile.ssd.problem import ScanProblem
-from mambatile.ssd.tiles import cdiv, operand_dtype
+from mambatile.ssd.tiles import cdiv
 
 
 class Operands(NamedTuple):
@@ -45,7 +45,9 @@ def allocate(problem: ScanProblem, chunk: int, head_major: bool, values: int) ->
     return Workspace(chunk, chunks, tokens, marks)
 
 
-def allocate_states(problem: ScanProblem, work: Workspace) -> Tensor:
-    """[batch * chunk, head, headdim, dstate]: one for each chunk."""
-    batch, _, heads, _, headdim, dstate, dtype = problem.shape[:7]
-    return problem.x.new_empty((batch * work.chunks, heads, headdim, dstate), dtype=operand_dtype(dtype))
+class States(NamedTuple):
+    """What `fwd_pass_state` keeps of each chunk. In float16 it takes `scaling`'s bounds, and leaves each one's unit."""
+
+    values: Tensor  # [batch * chunk, head, headdim, dstate]
+    bounds: Tensor | None
+    units: Tensor | None

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mambatile.runtime.arguments import INTEGERS, expect, sizes_of
+from mambatile.runtime.arguments import INTEGERS, expect, require_writable, sizes_of
 
 STATE = ("slots", "heads", "headdim", "dstate")
 TOKEN = ("batch", "heads", "headdim")
@@ -81,5 +81,4 @@ class StepProblem(NamedTuple):
             expect("state_batch_indices", indices, TOKEN[:1], (batch,), device, INTEGERS)
         elif slots < batch:
             raise ValueError(f"state has {slots} slots, but x has batch {batch}. Each row needs a slot of its own.")
-        if 0 in state.stride() and any(n > 1 and not step for n, step in zip(sizes, state.stride(), strict=True)):
-            raise ValueError("state is an expanded view, which cannot be updated in place. Pass state.clone().")
+        require_writable("state", state)

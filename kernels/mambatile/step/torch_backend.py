@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu, softplus
 
+from mambatile.runtime.pools import write_slots
 from mambatile.step.problem import StepProblem
 
 
@@ -20,12 +21,8 @@ def forward(problem: StepProblem) -> Tensor:
     y = x.new_zeros(x.shape).masked_fill_((indices >= len(state))[:, None, None], math.nan)
     if not len(state) or not len(x):
         return y
-    slots = indices.clamp(0, len(state) - 1).long()
-    old = state[slots]
-    stepped, new = _advance(problem, old)
-    # A row with no slot repeats the write of a row that has one. If none has, it writes back what was there.
-    source = torch.where(known, torch.arange(len(x), device=x.device), known.int().argmax())
-    state[slots[source]] = torch.where(known[:, None, None, None], new.to(state.dtype), old)[source]
+    stepped, new = _advance(problem, state[indices.clamp(0, len(state) - 1).long()])
+    write_slots(state, indices, new)
     return torch.where(known[:, None, None], stepped, y)
 
 

@@ -11,7 +11,7 @@ import cuda.tile as ct
 import numpy as np
 import torch
 
-from mambatile.runtime.cutile_internals import constant_parameters, handle_operations, kernel_function
+from mambatile.runtime.cutile_internals import constant_parameters, handle_operations, kernel_function, wide_parameters
 from mambatile.runtime.launch import Gpu, Launch, StandIn, standing_in
 from mambatile.runtime.poison import PoisonedMemory
 from mambatile_reference.interpreter.memory import Access, Array, find_race
@@ -39,8 +39,10 @@ def run_launch(launch: Launch) -> None:
     writes: list[Access] = []
     where = function.__name__
     try:
-        parameters = zip(names, launch.arguments, constant_parameters(launch.kernel), strict=True)
-        arguments = [value if constant else _argument(name, value) for name, value, constant in parameters]
+        parameters = zip(
+            names, launch.arguments, constant_parameters(launch.kernel), wide_parameters(launch.kernel), strict=True
+        )
+        arguments = [value if constant else _argument(name, value, wide) for name, value, constant, wide in parameters]
         for block in itertools.product(*map(range, launch.grid)):
             where = f"{function.__name__}, block {block}"
             operations = Operations(launch.grid, block, reads, writes)
@@ -53,8 +55,10 @@ def run_launch(launch: Launch) -> None:
         raise InterpreterError(f"{function.__name__}, block {race[0]}: {race[1]}")
 
 
-def _argument(name: str, value: Any) -> Any:
+def _argument(name: str, value: Any, is_wide: bool) -> Any:
     if isinstance(value, torch.Tensor):
+        if not is_wide and max((*value.shape, *value.stride()), default=0) >= 2**31:
+            raise InterpreterError(f"{name} has a size or a stride that does not fit cuTile's 32 bits")
         return Array(name, value)
     if isinstance(value, float):
         with np.errstate(over="ignore"):

@@ -24,8 +24,6 @@ class Array:
             unknown(f"arrays of {tensor.dtype} ({name})")
         if tensor.device.type != "cpu":
             raise InterpreterError(f"{name} is on {tensor.device}, and the interpreter takes CPU tensors")
-        if max((*tensor.shape, *tensor.stride()), default=0) >= 2**31:
-            raise InterpreterError(f"{name} has a size or a stride that does not fit cuTile's 32 bits")
         self.name, self.tensor, self.dtype = name, tensor, DTYPES[tensor.dtype]
         self.shape, self.ndim = tuple(tensor.shape), tensor.ndim
         # NumPy has no bfloat16, but its bits are the upper half of a float32's.

@@ -39,6 +39,9 @@ class Operations:
     def num_blocks(self, axis: int) -> int:
         return (*self._grid, 1, 1)[axis]
 
+    def num_tiles(self, array: Array, axis: int, shape: Index) -> int:
+        return -(-array.shape[axis] // shape[axis])
+
     def load(
         self,
         array: Array,
@@ -121,6 +124,23 @@ class Operations:
     def broadcast_to(self, tile: Tile, shape: Index) -> Tile:
         return Tile(np.broadcast_to(tile.data, shape), tile.dtype)
 
+    def astype(self, value: Operand, dtype: Any) -> Tile:
+        return Tile(data_of(value, dtype), dtype)
+
+    def bitcast(self, tile: Tile, dtype: Any) -> Tile:
+        if {tile.dtype, dtype} != {ct.float32, ct.int32}:
+            unknown(f"ct.bitcast of {tile.dtype} to {dtype}")
+        return Tile(tile.data.copy().view(np.int32 if dtype == ct.int32 else np.float32), dtype)
+
+    def reshape(self, tile: Tile, shape: Index) -> Tile:
+        return tile.reshape(shape)
+
+    def expand_dims(self, tile: Tile, axis: int) -> Tile:
+        return Tile(np.expand_dims(tile.data, axis), tile.dtype)
+
+    def transpose(self, tile: Tile) -> Tile:
+        return tile.transpose()
+
     def permute(self, tile: Tile, axes: Index) -> Tile:
         return tile.permute(axes)
 
@@ -131,6 +151,9 @@ class Operations:
 
     def zeros(self, shape: Index, dtype: Any) -> Tile:
         return Tile(np.zeros(shape, np.float32), dtype)
+
+    def ones(self, shape: Index, dtype: Any) -> Tile:
+        return Tile(np.ones(shape, np.float32), dtype)
 
     def arange(self, size: int, *, dtype: Any) -> Tile:
         return Tile(np.arange(size), dtype)
@@ -190,6 +213,9 @@ class Operations:
         else:
             unknown(f"ct.truediv with {rounding_mode}")
         return _flushed(quotient) if flush_to_zero else quotient
+
+    def sqrt(self, tile: Tile) -> Tile:
+        return _in_float32("sqrt", tile, np.sqrt)
 
     def rsqrt(self, tile: Tile) -> Tile:
         return _in_float32("rsqrt", tile, lambda data: 1 / np.sqrt(data))

@@ -14,6 +14,7 @@ class Peer:
     distribution: str
     version: str  # the one that the adapter was written for
     install: str
+    is_compiled: bool = False  # it is a CUDA extension, which a stack has only on request
 
     def installed_version(self) -> str | None:
         try:
@@ -25,7 +26,7 @@ class Peer:
         """Why this peer cannot be used, with the way out; None if it is installed."""
         if self.installed_version():
             return None
-        if sys.platform != "linux":
+        if sys.platform != "linux" and not self.is_compiled:
             return f"{self.name} is not installed, and it needs Triton, which has wheels for Linux alone."
         return f"{self.name} is not installed. Install it with: {self.install}"
 
@@ -38,4 +39,11 @@ MAMBA_SSM = Peer(
     "pip install --no-deps --no-build-isolation mamba-ssm==2.3.2.post1",
 )
 TILEGYM = Peer("tilegym", "tilegym", "1.5.1", "pip install --no-deps tilegym==1.5.1")
-PEERS = {peer.name: peer for peer in (MAMBA_SSM, TILEGYM)}
+CAUSAL_CONV1D = Peer(
+    "causal_conv1d",
+    "causal-conv1d",
+    "1.7.0",
+    "pip install setuptools wheel ninja && pip install --no-deps --no-build-isolation causal-conv1d==1.7.0",
+    is_compiled=True,
+)
+PEERS = {peer.name: peer for peer in (MAMBA_SSM, TILEGYM, CAUSAL_CONV1D)}

@@ -1,4 +1,4 @@
-"""mamba_ssm's decode step and norm. Without a GPU, call them inside `triton_interpreter.mended`."""
+"""mamba_ssm's decode step, norm and layer. Without a GPU, call them inside `triton_interpreter.mended`."""
 
 import importlib
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from mambatile.integrations.patching import Operators
-from mambatile_reference.peers import mamba, triton_interpreter
+from mambatile_reference.peers import causal_conv1d, mamba, triton_interpreter
 from mambatile_reference.peers.loading import bare_packages
 
 
@@ -28,16 +28,22 @@ def rmsnorm_fn(x: Tensor, weight: Tensor, bias: Tensor | None, z: Tensor | None 
     return original("layernorm_gated", "rmsnorm_fn")(x, weight, bias, z, **others)
 
 
-def operators() -> Operators:
-    """For a whole model. Without a GPU it must run inside `mamba.untuned()`.
+def layer(*args: Any, **kwargs: Any) -> Any:
+    """`mamba_split_conv1d_scan_combined` itself, which needs causal-conv1d."""
+    return original("ssd_combined", "mamba_split_conv1d_scan_combined")(*args, **kwargs)
 
-    The norm is then mamba_ssm's PyTorch one, as its kernel costs the interpreter a block for each token.
+
+def operators() -> Operators:
+    """For a whole model. On a GPU they are what its users have, with causal-conv1d.
+
+    Without a GPU they must run inside `mamba.untuned()`. The convolution is then ours, and the norm is mamba_ssm's
+    PyTorch one, as its kernel costs the interpreter a block for each token.
     """
-    return Operators(
-        original("ssd_combined", "mamba_chunk_scan_combined"),
-        original("selective_state_update", "selective_state_update"),
-        original("layernorm_gated", "rms_norm_ref" if triton_interpreter.is_needed() else "rmsnorm_fn"),
-    )
+    scan, step = original("ssd_combined", "mamba_chunk_scan_combined"), original(*["selective_state_update"] * 2)
+    if triton_interpreter.is_needed():
+        return Operators(scan, step, original("layernorm_gated", "rms_norm_ref"))
+    convolutions = map(causal_conv1d.original, ("causal_conv1d_fn", "causal_conv1d_update"))
+    return Operators(scan, step, original("layernorm_gated", "rmsnorm_fn"), *convolutions, layer)
 
 
 @cache

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -23,7 +23,9 @@ from mambatile_suites.bench.values import Values
 from mambatile_suites.core import interpreters, storage
 from mambatile_suites.core.bounds import Judgement
 from mambatile_suites.core.errors import described, is_misfit, is_refusal
+from mambatile_suites.core.gradients import Harness
 from mambatile_suites.core.implementation import Function, UnavailableError
+from mambatile_suites.core.inputs import Inputs
 from mambatile_suites.core.markers import Held, Prepared
 from mambatile_suites.core.operator import Judge
 from mambatile_suites.core.registry import operator_of, resolve_for_timing
@@ -68,13 +70,17 @@ def measure_case(entries: list[Entry], device: torch.device, culprit_file: Path)
     return [results[entry.name] for entry in entries]
 
 
-def running(entry: Entry, device: torch.device) -> AbstractContextManager[Function]:
+@contextmanager
+def running(entry: Entry, device: torch.device) -> Iterator[Function]:
     implementation = resolve_for_timing(entry.impl, device, entry.operator)
     if entry.configuration and (space := space_of(implementation, entry.operator)):
-        return space.configured(entry.configuration)
-    if entry.source == OWN_AUTOTUNER and implementation.autotuner:
-        return nullcontext(implementation.autotuner.function)
-    return implementation.ready()
+        with space.configured(entry.configuration) as function:
+            yield implementation.around_space or function
+    elif entry.source == OWN_AUTOTUNER and implementation.autotuner:
+        yield implementation.autotuner.function
+    else:
+        with implementation.ready() as function:
+            yield function
 
 
 def call_once(entry: Entry, device: torch.device) -> None:
@@ -159,6 +165,7 @@ def _prepare(
             [kernels] = implementation.space.families(operator.shape_of(entry.case), gpu_of(device))
             entry = replace(entry, configuration=implementation.autotuner.last_configuration(kernels))
         (eager, loop), peak = _eager_seconds(call, device), _peak_bytes(call, device)
+        kept = _kept_bytes(operator.harness, function, inputs) if operator.harness and peak is not None else None
         timed = stopwatch.prepare(keeping_its_result)
     details = Details(
         timer=timed.timer,
@@ -174,6 +181,7 @@ def _prepare(
         configuration_source=entry.source,
         rest=entry.rest,
         loop_seconds=loop,
+        kept_bytes=kept,
     )
 
     def sample(count: int, warm: bool, change: Callable[[], None] = values.vary) -> list[float]:
@@ -222,6 +230,13 @@ def _peak_bytes(call: Callable[[], Any], device: torch.device) -> int | None:
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     call()
     return int(torch.cuda.memory_stats()["requested_bytes.all.peak"] - before)
+
+
+def _kept_bytes(harness: Harness[Any], function: Function, inputs: Inputs) -> int:
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    results = [each for each in harness.forward(function, inputs).listed() if isinstance(each, torch.Tensor)]
+    held = torch.cuda.memory_stats()["requested_bytes.all.current"] - before
+    return max(0, int(held) - sum(each.untyped_storage().nbytes() for each in results))
 
 
 @contextmanager

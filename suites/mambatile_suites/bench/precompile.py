@@ -15,6 +15,7 @@ from mambatile.runtime.tuning import records
 from mambatile.runtime.tuning.search import TIMEOUT, default_workers
 from mambatile.runtime.workers import Pool, Worker
 from mambatile_suites.bench import measure
+from mambatile_suites.bench.configurations import OWN_AUTOTUNER
 from mambatile_suites.bench.job import Entry
 from mambatile_suites.bench.spaces import KEYWORDS
 from mambatile_suites.core.progress import Progress
@@ -37,7 +38,8 @@ def compile_tasks(entries: list[Entry], device: torch.device) -> list[Callable[[
     wanted: dict[Path, Callable[[], object]] = {}
     for entry in entries:
         tuning = operator_of(entry.case).tuning
-        if not tuning or KEYWORDS in (entry.configuration or {}):  # it has no probe: the call itself compiles
+        is_plain = not entry.configuration and entry.source != OWN_AUTOTUNER
+        if not tuning or is_plain or KEYWORDS in (entry.configuration or {}):  # with no probe, the call itself compiles
             key = [entry.impl, entry.case.name, entry.configuration, torch.__version__, device.type]
             wanted[_mark(key)] = partial(measure.call_once, entry, device)
         elif entry.configuration and (space := resolve(entry.impl, device, entry.operator).space):

@@ -18,7 +18,6 @@ from mambatile_suites.core.implementation import Implementation, as_it_is
 from mambatile_suites.core.inputs import Inputs
 from mambatile_suites.core.markers import CANDIDATES, with_keywords
 from mambatile_suites.core.operator import Judge
-from mambatile_suites.core.supports import declared_by
 from mambatile_suites.stacks.current import NAMING, installed_packages
 
 KEYWORDS = "keywords"  # in a kernel's place in a configuration
@@ -88,7 +87,7 @@ class KeywordSpace:
         """Every worker holds its float64 reference. The benchmark judges the winner at the full size."""
         length = min(shape.length, PROBE_LENGTH)
         short = shape.case.but(**{shape.case.SCALE: length})
-        is_sound = not short.flaw() and declared_by(registry.function_of(self.impl)).allows(short)
+        is_sound = not short.flaw() and registry.declaration_of(self.impl).allows(short)
         return CaseShape(short, length) if is_sound else shape
 
     def inputs(self, shape: CaseShape, device: torch.device) -> Inputs:
@@ -103,6 +102,6 @@ class KeywordSpace:
         return _Expected(registry.load(self.operator).expect(untouched), inputs, untouched)
 
     def fault(self, actual: Any, expected: _Expected) -> str | None:
-        fault = expected.judge.judge(actual, declared_by(registry.function_of(self.impl)).tf32).fault
+        fault = expected.judge.judge(actual, registry.declaration_of(self.impl).tf32).fault
         storage.overwrite(expected.given, expected.untouched)  # for the next candidate
         return fault

@@ -74,7 +74,7 @@ class Entrant:
 
 def entrants_of(request: CheckRequest, device: torch.device, notes: list[str], pool: Pool) -> list[Entrant]:
     subjects = list(_subjects(request, device, notes))
-    if (absence := MAMBA_SSM.absence()) and any(MAMBA_SSM.name in registry.load(e.operator).peers for e in subjects):
+    if (absence := MAMBA_SSM.absence()) and any(registry.load(e.operator).is_compared_with_triton for e in subjects):
         notes.append(f"Nothing was compared with Triton: {absence}")
     entrants = list(_entrants(request, device, _planners(subjects, device, pool)))
     if request.configuration is not None:
@@ -89,7 +89,7 @@ def _planners(subjects: list[Subject], device: torch.device, pool: Pool) -> dict
     planners = {}
     for subject in subjects:
         operator = registry.load(subject.operator)
-        has_triton = not MAMBA_SSM.absence() and MAMBA_SSM.name in operator.peers
+        has_triton = not MAMBA_SSM.absence() and operator.is_compared_with_triton
         planners[subject] = Planner(operator, subject.resolve(device), device, has_triton)
 
     def probe(worker: Worker, subject: Subject) -> bool:

@@ -14,7 +14,7 @@ import mambatile
 from mambatile.runtime import toolchain
 from mambatile.runtime.launch import Gpu, gpu_of
 from mambatile.runtime.tuning.space import Configuration, Space
-from mambatile_reference.peers import MAMBA_SSM, PEERS, mamba
+from mambatile_reference.peers import MAMBA_SSM, PEERS, Peer, mamba
 from mambatile_suites.core import interpreters
 from mambatile_suites.core.markers import CANDIDATES, Prepared
 from mambatile_suites.core.status import CannotJudgeError
@@ -78,9 +78,11 @@ class Implementation:
     role: Role = Role.SUBJECT
     language: Language = Language.PYTORCH
     needs_gpu: bool = False  # it runs on no interpreter
+    companion: Peer | None = None  # another package without which it does not run
     supports: Supports = Supports()
     tf32: bool = True  # whether its float32 matmuls may be tf32
     load_space: Callable[[], Space] | None = None  # its tuning space
+    around_space: Function | None = None  # what runs in a configuration of that, if the space tunes only a part of it
     candidates: Sequence[Mapping[str, Any]] = ()  # or else keyword arguments to search
     autotuner: Autotuner | None = None
     configurations: Configurations | None = None
@@ -103,6 +105,8 @@ class Implementation:
 
     def unavailable(self, device: torch.device) -> str | None:
         """Return why it cannot run on this device, with the way out."""
+        if self.companion and (absence := self.companion.absence()):
+            return absence
         if self.needs_gpu and device.type == "cpu":
             return f"{self.name} needs a GPU."
         return cutile_absence(device) if self.language is Language.CUTILE else None
@@ -119,11 +123,15 @@ def of_ours(name: str, function: Function, label: str, **more: Any) -> Implement
     return Implementation(name, label, partial(_on_backend, BACKENDS[name], function), language=language, **more)
 
 
+def on_both_backends(function: Function) -> list[Implementation]:
+    """Return our two backends, for an operator that has no matmul and nothing to tune."""
+    return [of_ours(OURS, function, "cuTile", tf32=False), of_ours(TORCH, function, "PyTorch", tf32=False)]
+
+
 def without_matmuls(function: Function, mamba_ssm: Function) -> list[Implementation]:
-    """Return our two backends and mamba_ssm's function, for an operator that has no matmul and nothing to tune."""
+    """Return those, and mamba_ssm's function."""
     return [
-        of_ours(OURS, function, "cuTile", tf32=False),
-        of_ours(TORCH, function, "PyTorch", tf32=False),
+        *on_both_backends(function),
         Implementation(
             MAMBA_SSM.name, "Triton", partial(_on_triton, mamba_ssm), Role.PEER, Language.TRITON, tf32=False
         ),

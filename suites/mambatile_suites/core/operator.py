@@ -8,6 +8,7 @@ import torch
 from hypothesis import strategies as st
 from hypothesis.strategies import SearchStrategy
 
+from mambatile_reference.peers import MAMBA_SSM
 from mambatile_suites.core.bounds import Judgement
 from mambatile_suites.core.case import DEFAULT, NamedCase
 from mambatile_suites.core.coverage import Coverage
@@ -87,11 +88,15 @@ class Operator(Generic[C]):
     triton_blocks: Callable[[C], int] = lambda case: 1  # roughly how many Triton's interpreter would run
     for_tritons_interpreter: Callable[[Inputs], Inputs] = lambda inputs: inputs  # cheaper ones with the same result
     gradients: "Operator[Any] | None" = None  # its mode that runs a backward pass too
-    is_gradients: bool = False
+    harness: Harness[Any] | None = None  # of that mode
+
+    @property
+    def is_gradients(self) -> bool:
+        return self.harness is not None
 
     def with_gradients(self, harness: Harness[Any], **changes: Any) -> "Operator[C]":
         """Return this with a gradient mode, which has these fields of its own and inherits the rest."""
-        return replace(self, gradients=replace(self, call=harness.differentiate, is_gradients=True, **changes))
+        return replace(self, gradients=replace(self, call=harness.differentiate, harness=harness, **changes))
 
     @property
     def modes(self) -> "list[Operator[Any]]":
@@ -100,6 +105,11 @@ class Operator(Generic[C]):
     @property
     def peers(self) -> list[str]:
         return [each.name for each in self.implementations if each.role is Role.PEER]
+
+    @property
+    def is_compared_with_triton(self) -> bool:
+        """Whether mamba_ssm computes it by itself, on any device."""
+        return any(each.name == MAMBA_SSM.name and not each.companion for each in self.implementations)
 
     def covering(self, brief: bool = False) -> list[C]:
         if self.coverage is None:

@@ -15,7 +15,14 @@ import torch
 from torch import Tensor
 
 from mambatile_suites.core import storage
-from mambatile_suites.core.bounds import TYPICAL_ROUNDING, Judgement, precision_of, together, wrong_form
+from mambatile_suites.core.bounds import (
+    FEWEST_ELEMENTS,
+    TYPICAL_ROUNDING,
+    Judgement,
+    precision_of,
+    together,
+    wrong_form,
+)
 from mambatile_suites.core.inputs import Inputs
 from mambatile_suites.core.status import CannotJudgeError
 
@@ -23,7 +30,6 @@ FACTOR, EAGER_FACTOR = 4.0, 2.0
 WORST_EAGER = 4.0  # in eps. A formula that loses more in the inputs' dtypes, as over a long sum, excuses nothing.
 # The reference runs again until so many elements carry each result's movement. A few can all be small by chance.
 ENOUGH_ELEMENTS, MOST_RUNS = 48, 12
-FEWEST_ELEMENTS = 64  # with fewer, a norm says too little
 WIDEST = 0.25  # a relative bound past this would pass almost anything
 VANISHING = 1e-12  # of the largest input: a result below this is zero, and has no scale of its own
 Results = Mapping[str, Any]  # by the name that a message gives them
@@ -55,7 +61,10 @@ class _Result:
 
 
 class SensitivityExpectation:
-    """`reference` and `named` give the results of the float64 reference and of an implementation, by name."""
+    """`reference` and `named` give the results of the float64 reference and of an implementation, by name.
+
+    `runs_narrow` is whether the reference computes in its inputs' dtypes, and so has an error of its own there.
+    """
 
     def __init__(
         self,
@@ -63,6 +72,7 @@ class SensitivityExpectation:
         named: Callable[[Any], Results],
         slack: float,
         inputs: Inputs,
+        runs_narrow: bool = True,
     ) -> None:
         self._named, self._slack = named, slack
         tensors = storage.tensors_of(inputs).values()
@@ -79,7 +89,7 @@ class SensitivityExpectation:
                 if moved[name].shape == each.exact.shape:
                     each.add(moved[name])
         with suppress(CannotJudgeError):  # a formula need not run in any dtype but float64
-            for name, eager in reference(storage.duplicate(inputs)).items() if rounded else ():
+            for name, eager in reference(storage.duplicate(inputs)).items() if rounded and runs_narrow else ():
                 if name in rounded and eager.shape == rounded[name].exact.shape:
                     rounded[name].allow_for(eager, torch.finfo(self._dtype).eps)
 

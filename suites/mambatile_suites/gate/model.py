@@ -117,6 +117,7 @@ class Details:
     loop_seconds: Amount | None = None  # per eager call, in a loop that ends by waiting for the GPU
     throttled: list[str] = field(default_factory=list)  # NVML's reasons for a low clock, other than the power cap
     best: Best | None = None  # in a baseline that replaced another
+    kept_bytes: Count | None = None  # what a forward pass leaves for its backward pass, besides its inputs and results
 
 
 @dataclass(frozen=True)

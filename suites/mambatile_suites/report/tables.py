@@ -17,9 +17,10 @@ NONE = "-"
 NEAREST = "* The peer was not tuned for this case and compiler, and used the nearest configuration."
 LEGEND = (
     "In a case's name, b is the batch, l the length, h the heads, g the groups (1 if absent), p the headdim (64), "
-    "n the dstate and c the chunk size (128); for the norm, r is the rows and w a group's width. The dtype and the "
-    "optional arguments follow: init is initial_states, and bias is dt_bias or the norm's. A first word names an "
-    "operator other than the scan, and grad is the scan's forward and backward pass."
+    "n the dstate and c the chunk size (128); for the norm, r is the rows and w a group's width; for the convolution, "
+    "d is the channels, w its width (4) and k the state's tokens (4). The dtype and the optional arguments follow: "
+    "init is initial_states, and bias is dt_bias or the operator's own. A first word names an operator other than the "
+    "scan, and grad is a forward and a backward pass."
 )
 
 
@@ -156,13 +157,24 @@ def measurements(run: Run) -> Table:
             each.details.timer,
             wording.duration(median(each.details.eager_seconds)) if each.details.eager_seconds else NONE,
             NONE if each.details.peak_bytes is None else wording.mebibytes(each.details.peak_bytes),
+            NONE if each.details.kept_bytes is None else wording.mebibytes(each.details.kept_bytes),
             "not finite" if each.details.error is None else f"{each.details.error:.1e}",
             each.details.configuration_source or NONE,
         ]
         for each in run.measurements
     ]
-    columns = ["Case", "Implementation", "Time", "Timer", "Eager", "Peak memory", "Error", "Configuration"]
-    return Table("", columns, "nnrlrrrl", rows)
+    columns = [
+        "Case",
+        "Implementation",
+        "Time",
+        "Timer",
+        "Eager",
+        "Peak memory",
+        "Kept for backward",
+        "Error",
+        "Configuration",
+    ]
+    return Table("", columns, "nnrlrrrrl", rows)
 
 
 def differences(verdict: Verdict) -> Table:

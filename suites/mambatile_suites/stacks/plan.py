@@ -17,6 +17,7 @@ LATEST = "latest"
 FILES = "files"  # no torch: enough for the commands that read run files alone
 FILES_NEED = ["filelock", "jinja2", "msgspec", "numpy", "packaging", "rich", "typer"]
 PEER_VERSIONS = {peer.distribution: peer.version for peer in PEERS.values()}
+COMPILED = {peer.distribution for peer in PEERS.values() if peer.is_compiled}  # only by --with, or by a lock's line
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ def make_plan(request: StackRequest, flavour: Flavour, root: Path) -> Plan:
     own_torch = "torch" in overrides
     left_out = {"mambatile", *PEER_VERSIONS, *(["torch"] if own_torch else [])}
     needs = [line for line in project_requirements(root) if Requirement(line).name not in left_out]
-    peers = {peer: f"{peer}=={version}" for peer, version in PEER_VERSIONS.items()}
+    peers = {peer: f"{peer}=={version}" for peer, version in PEER_VERSIONS.items() if peer not in COMPILED}
     name, pins = request.stack, list[Pin]()
 
     if name == LATEST:
@@ -75,10 +76,10 @@ def make_plan(request: StackRequest, flavour: Flavour, root: Path) -> Plan:
 
     # One call each, torch first, so that a Triton can be forced on a torch that asks for another.
     for pin in sorted(overrides.values(), key=lambda pin: pin.name != "torch"):
-        if pin.name not in peers:
+        if pin.name not in PEER_VERSIONS:
             steps.append(Command(pin.line, [pin.line]))
-    peers |= {pin.name: pin.line for pin in (*pins, *overrides.values()) if pin.name in peers and pin.applies}
-    if sys.platform == "linux":  # both peers import Triton
+    peers |= {pin.name: pin.line for pin in (*pins, *overrides.values()) if pin.name in PEER_VERSIONS and pin.applies}
+    if sys.platform == "linux":  # the peers need Triton or CUDA
         steps += [peer_step(peer, line) for peer, line in peers.items()]
     steps.append(Command("mambatile", [f"--editable {root.as_uri()}"], ["--no-deps", "--no-build-isolation"]))
 
@@ -92,6 +93,8 @@ def make_plan(request: StackRequest, flavour: Flavour, root: Path) -> Plan:
 def peer_step(name: str, line: str) -> Command:
     """A peer comes without its dependencies: they are gigabytes, and its Mamba-2 kernels import none that we lack."""
     step = Command(name, [line], ["--no-deps", "--upgrade"])
+    if name in COMPILED:  # against the stack's torch, so that wheel must stay out of the user's pip cache
+        return replace(step, options=[*step.options, "--no-build-isolation", "--no-cache-dir"])
     if name != "mamba-ssm":
         return step
     # Its setup.py imports torch. We skip its CUDA extension, so the wheel must stay out of the user's pip cache.

@@ -41,6 +41,11 @@ def exact_operations(a, b, out):
     ct.store(out, (12, 0), (x.astype(ct.bfloat16) * y.astype(ct.bfloat16)).astype(ct.float32))
     ct.store(out, (13, 0), x.astype(ct.bfloat16) * y)
     ct.store(out, (14, 0), zero + (ct.bid(0) + 10 * ct.num_blocks(0) + 100 * ct.num_blocks(1)))
+    ct.store(out, (15, 0), ct.bitcast(ct.bitcast(y, ct.int32) & 0x7F800000, ct.float32) * ct.num_tiles(a, 1, (4, 8)))
+    ct.store(out, (16, 0), ct.transpose(ct.reshape(ct.expand_dims(y, 0), (S, S))) + ct.astype(index, ct.float32))
+    ct.store(out, (17, 0), ct.sqrt(ct.abs(y)) + ct.ones((S, S), ct.float32))
+    power = ct.bitcast(ct.bitcast(y, ct.int32) & 0x7F800000, ct.float32)
+    ct.store(out, (18, 0), ct.truediv(1.0, power, rounding_mode=ct.RoundingMode.APPROX))
 
 
 @ct.kernel
@@ -107,7 +112,7 @@ def test_the_hardware_tests_use_every_operation_of_the_interpreter(monkeypatch):
         spy = lambda *args, name=name, real=real, **kwargs: used.add(name) or real(*args, **kwargs)  # noqa: E731
         monkeypatch.setattr(Operations, name, functools.wraps(real)(spy))
     for kernel in (exact_operations, approximate_operations, indexing_operations):
-        run_launch(Launch(kernel, (1,), (torch.ones(S, S), torch.ones(S, S), torch.empty(15 * S, S))))
+        run_launch(Launch(kernel, (1,), (torch.ones(S, S), torch.ones(S, S), torch.empty(19 * S, S))))
     assert used == names
 
 
@@ -123,7 +128,7 @@ def test_exact_operations_give_the_same_bits():
     # Halfway between two values of bfloat16, and of float16 and tf32, with an even and an odd one below.
     a[0, :4] = torch.tensor([1 + 2**-8, 1 + 3 * 2**-8, 1 + 2**-11, 1 + 3 * 2**-11])
     a[1, :2] = torch.tensor([math.inf, math.nan])
-    hardware, interpreted = both_ways(exact_operations, a, torch.randn(S, S), torch.empty(15 * S, S))
+    hardware, interpreted = both_ways(exact_operations, a, torch.randn(S, S), torch.empty(19 * S, S))
     torch.testing.assert_close(interpreted, hardware, rtol=0, atol=0, equal_nan=True)
 
 

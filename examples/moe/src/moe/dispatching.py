@@ -9,7 +9,7 @@ from torch import Tensor
 from moe.launching import Int, check_matrix, launch, next_power_of_2
 
 FEW = 1024  # up to so many choices, every block can afford to read them all
-CHUNK, BINS, SCAN = 128, 64, 1024  # the tiles of the sort: choices, bins, and chunks
+CHUNK, BINS, SCAN = 64, 64, 2048  # the tiles of the sort: choices, bins, and chunks
 
 
 def dispatch(x: Tensor, choices: Tensor, experts: int, piece: int = 4096) -> tuple[Tensor, Tensor, Tensor]:
@@ -45,10 +45,12 @@ def dispatch(x: Tensor, choices: Tensor, experts: int, piece: int = 4096) -> tup
     else:
         chunks = -(-count // CHUNK)
         counts, totals = choices.new_empty(experts + 1, chunks), choices.new_empty(experts + 1)
-        launch(count_chunk, chunks, flat, counts, experts, CHUNK, BINS)
+        ranks = choices.new_empty(count)
+        launch(count_chunk, chunks, flat, counts, ranks, experts, CHUNK, BINS)
         launch(scan_bin, experts + 1, counts, totals, SCAN)
-        launch(place_chunk, chunks, flat, counts, totals, offsets, places, experts, CHUNK, BINS)
-        launch(copy_token, tokens * pieces, x, places, rows, pieces, top, width)
+        launch(scan_totals, 1, totals, offsets, 256)
+        sorting = (flat, ranks, counts, offsets)
+        launch(copy_token, tokens * pieces, x, *sorting, rows, places, experts, pieces, top, CHUNK, width)
     return rows, offsets, places.view(tokens, top)
 
 
@@ -87,9 +89,11 @@ def rank_and_copy(
 
 
 @ct.kernel
-def count_chunk(choices: ct.Array, counts: ct.Array, experts: int, C: Int, B: Int) -> None:
-    """counts[bin, chunk] = how many of the chunk's choices are in the bin."""
-    bins = bins_at(choices, ct.bid(0) * C + ct.arange(C, dtype=ct.int32), experts)
+def count_chunk(choices: ct.Array, counts: ct.Array, ranks: ct.Array, experts: int, C: Int, B: Int) -> None:
+    """counts[bin, chunk] = how many of the chunk's choices are in the bin. A choice's rank is its place among them."""
+    index = ct.bid(0) * C + ct.arange(C, dtype=ct.int32)
+    bins = bins_at(choices, index, experts)
+    ct.scatter(ranks, index, ct.sum(ones((bins[None, :] == bins[:, None]) & (index[None, :] < index[:, None])), 1))
     for first in range(0, experts + 1, B):
         some = first + ct.arange(B, dtype=ct.int32)
         ct.scatter(counts, (some, ct.bid(0)), ct.sum(ones(bins[None, :] == some[:, None]), 1))
@@ -108,31 +112,35 @@ def scan_bin(counts: ct.Array, totals: ct.Array, S: Int) -> None:
 
 
 @ct.kernel
-def place_chunk(
-    choices: ct.Array, before: ct.Array, totals: ct.Array, offsets: ct.Array, places: ct.Array,
-    experts: int, C: Int, B: Int,
-) -> None:  # fmt: skip
-    """A choice's row follows the lower bins, its own bin in earlier chunks, and its own bin in this chunk."""
-    index = ct.bid(0) * C + ct.arange(C, dtype=ct.int32)
-    bins = bins_at(choices, index, experts)
-    row = ct.gather(before, (bins, ct.bid(0)))
-    row = row + ct.sum(ones((bins[None, :] == bins[:, None]) & (index[None, :] < index[:, None])), 1)
+def scan_totals(totals: ct.Array, offsets: ct.Array, B: Int) -> None:
     lower = ct.zeros((), ct.int32)
-    for first in range(0, experts + 1, B):
+    for first in range(0, totals.shape[0], B):
         some = first + ct.arange(B, dtype=ct.int32)
         total = ct.gather(totals, some)
-        row = row + ct.sum(ct.where(some[None, :] < bins[:, None], total[None, :], 0), 1)
-        if ct.bid(0) == 0:
-            ct.scatter(offsets, some, lower + ct.cumsum(total) - total)
+        ct.scatter(offsets, some, lower + ct.cumsum(total) - total)
         lower = lower + ct.sum(total)
-    ct.scatter(places, index, ct.where(bins < experts, row, -1 - row))
 
 
 @ct.kernel
-def copy_token(x: ct.Array, places: ct.Array, rows: ct.Array, pieces: int, TOP: Int, W: Int) -> None:
-    """A piece of a token is read once, and written for each of its choices."""
-    token, column = ct.bid(0) // pieces, ct.bid(0) % pieces * W + ct.arange(W, dtype=ct.int32)
+def copy_token(
+    x: ct.Array, choices: ct.Array, ranks: ct.Array, before: ct.Array, offsets: ct.Array, rows: ct.Array,
+    places: ct.Array, experts: int, pieces: int, TOP: Int, C: Int, W: Int,
+) -> None:  # fmt: skip
+    """A piece of a token is read once, and written for each of its choices.
+
+    A choice's row follows the lower bins, its own bin in earlier chunks, and its own bin in its chunk.
+    """
+    token, piece = ct.bid(0) // pieces, ct.bid(0) % pieces
+    column = piece * W + ct.arange(W, dtype=ct.int32)
     values = ct.gather(x, (token, column))
+    found: tuple[tuple[ct.Tile, ct.Tile, ct.Tile], ...] = ()
     for choice in ct.static_iter(range(TOP)):
-        place = ct.gather(places, token * TOP + choice)
-        ct.scatter(rows, (ct.maximum(place, -1 - place), column), ct.where(place >= 0, values, 0))
+        index = ct.full((), token * TOP + choice, ct.int32)
+        its = bins_at(choices, index, experts)
+        row = ct.gather(offsets, its) + ct.gather(before, (its, index // C)) + ct.gather(ranks, index)
+        found += ((index, row, its < experts),)
+    for index, row, is_real in ct.static_iter(found):
+        ct.scatter(rows, (row, column), ct.where(is_real, values, 0))
+    if piece == 0:
+        for index, row, is_real in ct.static_iter(found):
+            ct.scatter(places, index, ct.where(is_real, row, -1 - row))

@@ -22,5 +22,5 @@ def check_matrix(name: str, tensor: Tensor, is_index: bool = False) -> None:
     if tensor.ndim != 2 or (tensor.dtype != torch.int32 if is_index else not tensor.is_floating_point()):
         kind = "int32" if is_index else "floating point"
         raise ValueError(f"{name} is {tuple(tensor.shape)} of {tensor.dtype}; it must be a matrix of {kind}.")
-    if sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)) >= 2**31:
-        raise ValueError(f"{name} spans 2^31 elements or more, which cuTile's indices cannot. Split the tokens.")
+    if max(*tensor.shape, *tensor.stride()) >= 2**31:
+        raise ValueError(f"{name} has a size or a stride of 2^31 or more, which cuTile's indices cannot hold.")

@@ -16,10 +16,10 @@ from torch import Tensor
 from mambatile.runtime.launch import Launch
 from mambatile.ssd.backward.runs import heads_of
 from mambatile.ssd.problem import ScanProblem
+from mambatile.ssd.scaling import Unit, stored_unit, times
 from mambatile.ssd.steps import SHARE, WEIGHT
-from mambatile.ssd.tiles import Int, cdiv, fit, operand, per_token, rows, state_tile
-from mambatile.ssd.wide import fitted
-from mambatile.ssd.workspace import Workspace
+from mambatile.ssd.tiles import Int, cdiv, fit, operand, optional, per_token, rows, state_tile, unbounded
+from mambatile.ssd.workspace import States, Workspace
 
 READ = 0  # [t]: dy[t] . S C[t]
 WRITTEN = 1  # [s]: x[s] . G B[s]
@@ -41,14 +41,16 @@ class Groups(NamedTuple):
     sums: Tensor  # [batch * chunk, head, tile of columns, READ to CARRIED, token in the chunk]
 
 
-def store_sum(sums: ct.Array, index: tuple[int, int, int, int], tile: ct.Tile) -> None:
+def store_sum(sums: ct.Array, index: tuple[int, int, int, int], tile: ct.Tile, unit: Unit, dunit: Unit) -> None:
     row, head, n, line = index
-    ct.store(sums, (row, head, n, line, 0), ct.sum(tile, axis=1)[None, None, None, None], allow_tma=False)
+    total = times(times(ct.sum(tile, axis=1)[None, None, None, None], unit), dunit)
+    ct.store(sums, (row, head, n, line, 0), total, allow_tma=False)
 
 
 @ct.kernel
 def group_gradients(
-    dy: ct.Array, x: ct.Array, B: ct.Array, C: ct.Array, tokens: ct.Array, states: ct.Array, dstates: ct.Array,
+    dy: ct.Array, x: ct.Array, B: ct.Array, C: ct.Array, tokens: ct.Array,
+    states: ct.Array, units: ct.Array, dstates: ct.Array, dunits: ct.Array,
     dscores: ct.Array, dB: ct.Array, dC: ct.Array, sums: ct.Array, chunks: int, runs: int,
     L: Int, P: Int, P_TILES: Int, N: Int, LATENCY: Int,
 ) -> None:  # fmt: skip
@@ -58,9 +60,9 @@ def group_gradients(
     group, first, stop = heads_of(run, runs, x, B)
 
     bs, cs = rows(B, (batch, chunk, group, n), L, N, 0), rows(C, (batch, chunk, group, n), L, N, 0)
-    scores = operand(ct.load(dscores, (row, run, 0, 0), (1, 1, L, L)).reshape((L, L)), x)
-    dcs = ct.mma(scores, operand(bs, x), ct.zeros((L, N), ct.float32))
-    dbs = ct.mma(scores.transpose(), operand(cs, x), ct.zeros((L, N), ct.float32))
+    scores = unbounded(ct.load(dscores, (row, run, 0, 0), (1, 1, L, L)).reshape((L, L)), x)
+    dcs = ct.mma(scores, unbounded(bs, x), ct.zeros((L, N), ct.float32))
+    dbs = ct.mma(scores.transpose(), unbounded(cs, x), ct.zeros((L, N), ct.float32))
 
     for head in range(first, stop):
         read, written = ct.zeros((L, N), ct.float32), ct.zeros((L, N), ct.float32)
@@ -68,35 +70,37 @@ def group_gradients(
         for p in range(P_TILES):
             state = state_tile(states, (row, head, p, n), P, N, LATENCY)
             dstate = state_tile(dstates, (row, head, p, n), P, N, LATENCY)
-            read = ct.mma(operand(rows(dy, (batch, chunk, head, p), L, P, LATENCY), x), operand(state, x), read)
-            written = ct.mma(operand(rows(x, (batch, chunk, head, p), L, P, LATENCY), x), operand(dstate, x), written)
+            read = ct.mma(operand(rows(dy, (batch, chunk, head, p), L, P, LATENCY), dy), operand(state, dy), read)
+            written = ct.mma(operand(rows(x, (batch, chunk, head, p), L, P, LATENCY), dy), operand(dstate, dy), written)
             carried = carried + state.astype(ct.float32) * dstate.astype(ct.float32)
-        dcs = dcs + read * per_token(tokens, (batch, head, SHARE, chunk), L, LATENCY)[:, None]
-        dbs = dbs + written * per_token(tokens, (batch, head, WEIGHT, chunk), L, LATENCY)[:, None]
-        store_sum(sums, (row, head, n, READ), read * cs)
-        store_sum(sums, (row, head, n, WRITTEN), written * bs)
-        store_sum(sums, (row, head, n, CARRIED), carried.reshape((L, P * N // L)))
+        unit, dunit = stored_unit(units, states, row, head, LATENCY), stored_unit(dunits, dstates, row, head, LATENCY)
+        dcs = dcs + read * times(per_token(tokens, (batch, head, SHARE, chunk), L, LATENCY)[:, None], unit)
+        dbs = dbs + written * times(per_token(tokens, (batch, head, WEIGHT, chunk), L, LATENCY)[:, None], dunit)
+        store_sum(sums, (row, head, n, READ), read * cs, unit, None)
+        store_sum(sums, (row, head, n, WRITTEN), written * bs, None, dunit)
+        store_sum(sums, (row, head, n, CARRIED), carried.reshape((L, P * N // L)), unit, dunit)
 
     ct.store(dB, (batch, chunk, run, n), dbs.astype(dB.dtype).reshape((1, L, 1, N)))
     ct.store(dC, (batch, chunk, run, n), dcs.astype(dC.dtype).reshape((1, L, 1, N)))
 
 
-def allocate(problem: ScanProblem, work: Workspace, runs: int, config: GroupConfig) -> Groups:
-    x, (batch, length, heads, groups, _, dstate, dtype, *_) = problem.x, problem.shape
-    dtype = dtype if runs == groups else torch.float32
-    dB, dC = (fitted(x.new_empty((batch, length, runs, dstate), dtype=dtype)) for _ in range(2))
+def allocate(problem: ScanProblem, work: Workspace, dB: Tensor, dC: Tensor, runs: int, config: GroupConfig) -> Groups:
+    x, (batch, length, heads, groups, _, dstate, *_) = problem.x, problem.shape
+    if runs > groups:
+        dB, dC = (x.new_empty((batch, length, runs, dstate), dtype=torch.float32) for _ in range(2))
     n_tiles = cdiv(dstate, fit(config.dstate_tile, dstate))
     return Groups(dB, dC, x.new_empty((batch * work.chunks, heads, n_tiles, 3, work.chunk), dtype=torch.float32))
 
 
 def launch(
-    problem: ScanProblem, dy: Tensor, work: Workspace, given: tuple[Tensor, Tensor, Tensor], groups: Groups,
+    problem: ScanProblem, dy: Tensor, work: Workspace, given: tuple[States, States, Tensor], groups: Groups,
     config: GroupConfig,
 ) -> Launch:  # fmt: skip
     """Given the states, their gradients and the scores'."""
     shape, runs = problem.shape, groups.dB.shape[2]
     P, N = fit(config.headdim_tile, shape.headdim), fit(config.dstate_tile, shape.dstate)
-    arrays = (dy, problem.x, problem.B, problem.C, work.tokens, *given, *groups)
+    states = [optional(array) for each in given[:2] for array in (each.values, each.units)]
+    arrays = (dy, problem.x, problem.B, problem.C, work.tokens, *states, given[2], *groups)
     arguments = (*arrays, work.chunks, runs, work.chunk, P, cdiv(shape.headdim, P), N, config.latency)
     blocks = shape.batch * work.chunks * runs * cdiv(shape.dstate, N)
     return Launch(group_gradients, (blocks,), arguments, config.occupancy, config.warps)

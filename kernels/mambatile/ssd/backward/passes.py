@@ -7,123 +7,147 @@
     pair_gradients            the gradient of the scores, and sums for the steps
     group_gradients           dB and dC, and more sums for the steps
     step_gradients            ddt, and parts of dA, dD and the bias's gradient
+    head_totals, run_totals   the sums of those parts, and of a group's runs
     compute_out, reversed     dx
 
 No kernel adds to memory that another block adds to, so each run gives the same bits. dx comes last, and can take the
 memory that the states held.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from functools import partial
+from operator import attrgetter
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from mambatile.runtime import launch
+from mambatile.runtime.launch import Gpu, Launch, gpu_of
+from mambatile.runtime.replay import replayed
 from mambatile.ssd import chunk_cumsum, compute_out, fwd_pass_state, wide, workspace
-from mambatile.ssd.backward import channel_gradients, group_gradients, pair_gradients, step_gradients
+from mambatile.ssd.backward import channel_gradients, group_gradients, pair_gradients, step_gradients, totals
 from mambatile.ssd.backward.policy import Config
 from mambatile.ssd.backward.space import config_for
-from mambatile.ssd.problem import ScanProblem
+from mambatile.ssd.problem import PER_ROW, TENSORS, ScanProblem
 from mambatile.ssd.steps import SHARE
 from mambatile.ssd.tiles import operand_dtype
-from mambatile.ssd.workspace import Operands, Workspace
+from mambatile.ssd.workspace import Operands, States, Workspace
 
 Gradients = dict[str, Tensor]  # by the name of the input
 OF_THE_HEADS = {"dt", "A", "B", "C", "D", "dt_bias"}  # what needs the pairs and the states
 
+_inputs = attrgetter(*TENSORS)
+
 
 def gradients(
-    problem: ScanProblem, dout: Tensor | None, dfinal: Tensor | None, wanted: Collection[str]
+    problem: ScanProblem,
+    dout: Tensor | None,
+    dfinal: Tensor | None,
+    wanted: Collection[str],
+    into: Mapping[str, Tensor] = {},
 ) -> list[Tensor]:
-    """Of the inputs with these names, from those of the output and of the final states."""
-    x = problem.x
+    """Of the inputs with these names, from those of the output and of the final states.
+
+    `into` may hold the memory for some that are wanted, of x, dt, B, C and z.
+    """
+    x, inputs = problem.x, _inputs(problem)
     # The kernels would load any other layout element by element. The gradient of a sum has strides of 0.
     dout = x.new_zeros(x.shape) if dout is None else dout if dout.stride(3) == 1 else dout.contiguous()
-    if wide.is_wide(problem.shape, (dout, dfinal, *(getattr(problem, name) for name in wide.PER_ROW))):
-        found = _row_by_row(problem, dout, dfinal, wanted)
+    if wide.is_wide(problem.shape, (dout, dfinal, *inputs[: len(PER_ROW)], *into.values())):
+        found = _row_by_row(problem, dout, dfinal, wanted, into)
     else:
-        found = _passes(problem, dout, dfinal, wanted)
-    return [found[name].to(getattr(problem, name).dtype) for name in wanted]
+        found = _passes(problem, dout, dfinal, wanted, into)
+    dtypes = [getattr(problem, name).dtype for name in wanted]
+    return [each if each.dtype == dtype else each.to(dtype) for each, dtype in zip(found, dtypes, strict=True)]
 
 
-def _row_by_row(problem: ScanProblem, dout: Tensor, dfinal: Tensor | None, wanted: Collection[str]) -> Gradients:
+def _row_by_row(
+    problem: ScanProblem, dout: Tensor, dfinal: Tensor | None, wanted: Collection[str], into: Mapping[str, Tensor]
+) -> list[Tensor]:
+    own = [name for name in wanted if name in PER_ROW and name != "initial_states"]
+    whole = {name: into[name] if name in into else _new_like(getattr(problem, name)) for name in own}
+    summed: dict[str, Any] = {name: getattr(problem, name).float() for name in wanted if name not in PER_ROW}
     rows = []
     for index in range(problem.shape.batch):
-        final = None if dfinal is None else wide.row(dfinal, index)
-        rows.append(_passes(wide.problem_row(problem, index), wide.row(dout, index), final, wanted))
+        one, final = (
+            replace(wide.problem_row(problem, index), **summed),
+            None if dfinal is None else wide.row(dfinal, index),
+        )
+        parts = {name: each[index, None] for name, each in whole.items()}
+        rows.append(_passes(one, wide.row(dout, index), final, wanted, parts))
+    return [
+        whole[name] if name in whole else torch.stack(parts).sum(0) if name in summed else torch.cat(parts)
+        for name, parts in zip(wanted, zip(*rows, strict=True), strict=True)
+    ]
 
-    def joined(name: str) -> Tensor:
-        parts = [each.pop(name) for each in rows]
-        return parts[0] if len(parts) == 1 else torch.cat(parts) if name in wide.PER_ROW else torch.stack(parts).sum(0)
 
-    return {name: joined(name) for name in wanted}
+def _passes(
+    problem: ScanProblem, dout: Tensor, dfinal: Tensor | None, wanted: Collection[str], into: Mapping[str, Tensor]
+) -> list[Tensor]:
+    shape, device = problem.shape, problem.x.device
+    gpu, inputs = gpu_of(device), (*_inputs(problem), dout, dfinal, *into.values())
+    config, by_channel = config_for(shape, gpu, device), problem.D is not None and problem.D.ndim == 2
+    dtypes = [None if each is None else each.dtype for each in inputs]
+    key = (shape, config, gpu, tuple(wanted), tuple(into), by_channel, *dtypes, problem.dt_softplus, *problem.dt_limit)
+    found = replayed(key, partial(_plan, problem, config, gpu, wanted, list(into)), inputs, device)
+    return [each.sum((0, 1)) if by_channel and name == "D" else each for name, each in zip(wanted, found, strict=True)]
 
 
-def _passes(problem: ScanProblem, dy: Tensor, dfinal: Tensor | None, wanted: Collection[str]) -> Gradients:
-    x, shape, device = problem.x, problem.shape, problem.x.device
-    gpu = launch.gpu_of(device)
-    config, found = config_for(shape, gpu, device), {}
+def _plan(
+    like: ScanProblem, config: Config, gpu: Gpu, wanted: Collection[str], given: list[str], *inputs: Any
+) -> tuple[list[Launch], list[Tensor]]:
+    problem = replace(like, cu_seqlens=None, **dict(zip(TENSORS, inputs, strict=False)))
+    dy, dfinal, *into = inputs[len(TENSORS) :]
+    x, shape = problem.x, problem.shape
+    found = {name: _new_like(each) for name in TENSORS if (each := getattr(problem, name)) is not None}
+    found |= zip(given, into, strict=True)
     work = workspace.allocate(problem, config.layout.chunk, config.layout.head_major, values=SHARE + 1)
     # Each walk ends here, and the last one leaves the initial state's gradient.
     end = found["initial_states"] = x.new_empty((shape.batch, shape.heads, *shape[4:6]), dtype=torch.float32)
+    launches = [chunk_cumsum.launch(problem, work, config.chunk_cumsum)]
 
-    def run(*launches: launch.Launch) -> None:
-        launch.run(list(launches), device)
-
-    def walked(operands: Operands) -> Tensor:
-        states = workspace.allocate_states(problem, work)
-        run(fwd_pass_state.launch(shape, operands, work, states, end, config.fwd_pass_state))
+    def walked(operands: Operands) -> States:
+        states = fwd_pass_state.allocate(shape, operands, work, config.fwd_pass_state)
+        launches.extend(fwd_pass_state.launches(problem, operands, work, states, end, config.fwd_pass_state))
         return states
 
-    def output(operands: Operands, states: Tensor, dtype: torch.dtype, tiling: compute_out.OutConfig) -> Tensor:
-        out = wide.fitted(x.new_empty(x.shape, dtype=dtype))
-        run(compute_out.launch(shape, operands, work, states, out, tiling, gpu))
-        return out
-
-    run(chunk_cumsum.launch(problem, work, config.chunk_cumsum))
     ungated = Operands.of(problem)._replace(z=None)
     states = walked(ungated)
     if problem.z is not None:
-        dout, dy = dy, output(ungated, states, operand_dtype(x.dtype), config.compute_out)
-        found["z"] = wide.fitted(problem.z.new_empty(x.shape))
-        run(channel_gradients.gate_launch(dout, problem.z, dy, found["z"]))
+        dout, dy = dy, x.new_empty(x.shape, dtype=operand_dtype(x.dtype))
+        launches.append(compute_out.launch(shape, ungated, work, states, dy, config.compute_out, gpu))
+        launches.append(channel_gradients.gate_launch(dout, problem.z, dy, found["z"]))
     reverse = Operands(dy, problem.C, problem.B, problem.D, None, dfinal, reverse=True)
     dstates = walked(reverse)
     if not OF_THE_HEADS.isdisjoint(wanted):
-        found |= _of_the_heads(problem, dy, work, states, dstates, config, wanted)
-    del states
+        launches += _of_the_heads(problem, dy, work, (states, dstates), config, found)
+    if "D" in wanted and found["D"].ndim == 2:
+        found["D"] = channel_gradients.allocate_skip_parts(x)
+        launches.append(channel_gradients.skip_launch(dy, x, found["D"]))
     if "x" in wanted:
-        found["x"] = output(reverse, dstates, x.dtype, config.dx)
-    return found
+        launches.append(compute_out.launch(shape, reverse, work, dstates, found["x"], config.dx, gpu))
+    return launches, [found[name] for name in wanted]
 
 
 def _of_the_heads(
-    problem: ScanProblem,
-    dy: Tensor,
-    work: Workspace,
-    states: Tensor,
-    dstates: Tensor,
-    config: Config,
-    wanted: Collection[str],
-) -> Gradients:
-    shape, D = problem.shape, problem.D
-    splits = min(config.runs.splits, shape.heads // shape.groups)
-    pairs = pair_gradients.allocate(problem, work, shape.groups * splits, config.pair_gradients)
-    groups = group_gradients.allocate(problem, work, shape.groups * splits, config.group_gradients)
-    steps = step_gradients.allocate(problem, work)
-    launches = [
+    problem: ScanProblem, dy: Tensor, work: Workspace, walks: tuple[States, States], config: Config, found: Gradients
+) -> list[Launch]:
+    shape, dB, dC = problem.shape, found["B"], found["C"]
+    runs = shape.groups * min(config.runs.splits, shape.heads // shape.groups)
+    pairs = pair_gradients.allocate(problem, work, runs, config.pair_gradients)
+    groups = group_gradients.allocate(problem, work, dB, dC, runs, config.group_gradients)
+    steps = step_gradients.allocate(problem, work, found["dt"])
+    # A sum that no input has goes to spare memory.
+    sums = [found[n] if n in found and found[n].ndim == 1 else _new_like(problem.A) for n in step_gradients.PARTS]
+    return [
         pair_gradients.launch(problem, dy, work, pairs, config.pair_gradients),
-        group_gradients.launch(problem, dy, work, (states, dstates, pairs.dscores), groups, config.group_gradients),
+        group_gradients.launch(problem, dy, work, (*walks, pairs.dscores), groups, config.group_gradients),
         step_gradients.launch(problem, work, pairs.sums, groups.sums, steps),
+        totals.of_heads(steps.parts, *sums),
+        *([totals.of_runs(groups.dB, groups.dC, dB, dC)] if runs > shape.groups else []),
     ]
-    launch.run(launches, dy.device)
 
-    dB, dC = (each if splits == 1 else each.unflatten(2, (-1, splits)).sum(3).to(shape.dtype) for each in groups[:2])
-    found = {"dt": steps.ddt, "B": dB, "C": dC}
-    # Summed apart, since an operator's results may share no memory.
-    found |= {name: steps.parts[:, line].sum(0) for line, name in enumerate(step_gradients.PARTS) if name in wanted}
-    if "D" in wanted and D is not None and D.ndim == 2:
-        parts = channel_gradients.allocate_skip_parts(problem.x)
-        launch.run([channel_gradients.skip_launch(dy, problem.x, parts)], dy.device)
-        found["D"] = parts.sum((0, 1))
-    return found
+
+def _new_like(tensor: Tensor) -> Tensor:
+    return tensor.new_empty(tensor.shape)

@@ -47,9 +47,11 @@ class Config:
 @lru_cache(maxsize=4096)
 def built_in(shape: Shape, gpu: Gpu) -> Config:
     """The kernels that the forward pass has too take that one's configuration."""
-    shared = three_kernels(shape, gpu)
+    # Behind a gate the gradient may pass float16's range, so it is float32.
+    has_16_bit_matmuls = shape.dtype == torch.bfloat16 or (shape.dtype == torch.float16 and not shape.gated)
+    shared = three_kernels(shape if has_16_bit_matmuls else shape._replace(dtype=torch.float32), gpu)
     dx, pairs, groups = shared.compute_out, PairConfig(), GroupConfig()
-    if gpu.arch // 10 == 9 and shape.dtype == torch.bfloat16:
+    if gpu.arch // 10 == 9 and has_16_bit_matmuls:
         occupancy, warps = (2, 4) if shape.dstate <= 64 else (1, 8)
         dx = OutConfig(swap=True, latency=3, persistent=True, occupancy=occupancy, warps=warps)
         pairs = PairConfig(latency=5, occupancy=3)

@@ -25,7 +25,6 @@ from mambatile.ssd.packing import load_marks
 from mambatile.ssd.problem import ScanProblem
 from mambatile.ssd.steps import LOG_DECAY, SHARE, STEP, WEIGHT, biased, weights
 from mambatile.ssd.tiles import Bool, Int, cdiv, optional
-from mambatile.ssd.wide import fitted
 from mambatile.ssd.workspace import Workspace
 
 H = 4
@@ -95,10 +94,10 @@ def step_gradients(
     store_part(parts, row, OF_D, heads, skipped)
 
 
-def allocate(problem: ScanProblem, work: Workspace) -> Steps:
+def allocate(problem: ScanProblem, work: Workspace, ddt: Tensor) -> Steps:
     dt, shape = problem.dt, problem.shape
     parts = dt.new_empty((shape.batch * work.chunks, 3, shape.heads), dtype=torch.float32)
-    return Steps(fitted(dt.new_empty(dt.shape)), parts)
+    return Steps(ddt, parts)
 
 
 def launch(problem: ScanProblem, work: Workspace, pair_sums: Tensor, group_sums: Tensor, steps: Steps) -> Launch:

@@ -6,13 +6,14 @@ from typing import Any, Self
 import torch
 
 from mambatile.runtime.launch import Gpu, Launch
-from mambatile.ssd import sequence_states
+from mambatile.ssd import scaling, sequence_states
 from mambatile.ssd.fused import prepare, segment_states
 from mambatile.ssd.fused.segment_states import GainConfig
 from mambatile.ssd.fused.segments import CATCH_UP, CHAIN, RELAY, Cuts, fit_skew
 from mambatile.ssd.fused.walk import AT_A_STOP, IN_A_BRANCH, NOT_AT_ALL, WalkConfig, walk
-from mambatile.ssd.fused.workspace import MARK, allocate
+from mambatile.ssd.fused.workspace import MARK, L, allocate
 from mambatile.ssd.problem import Result, ScanProblem
+from mambatile.ssd.steps import WEIGHT
 from mambatile.ssd.tiles import cdiv, fit, optional
 
 # What getting its state costs a block, in chunks of its own walk.
@@ -39,6 +40,8 @@ def launches(problem: ScanProblem, result: Result, config: Config, gpu: Gpu) -> 
     segments = min(config.cuts.segments, work.chunks)
     join = config.cuts.join if segments > 1 else None
     found = [prepare.launch(problem, work)]
+    weighing = scaling.Weighing(work.tokens, True, L, WEIGHT, weighs_B=False)
+    found += scaling.launches(problem.x, problem.B, problem.C, problem.A, weighing, work.bounds)
 
     skew, gained = 0, None
     wave = blocks = walks * segments
@@ -52,7 +55,7 @@ def launches(problem: ScanProblem, result: Result, config: Config, gpu: Gpu) -> 
         wave = min(walks, tiling.occupancy * gpu.multiprocessors)
 
     initial, ends = problem.initial_states, problem.cu_seqlens
-    inputs = (problem.x, problem.B, problem.C, optional(initial), work.tokens, optional(ends))
+    inputs = (problem.x, problem.B, problem.C, optional(initial), work.tokens, optional(work.bounds), optional(ends))
     keep = NOT_AT_ALL if ends is None else IN_A_BRANCH if tiling.occupancy == 1 else AT_A_STOP
     options = (initial is not None, problem.seq_idx is not None, keep, join == CHAIN, join == CATCH_UP)
     states = (optional(work.entering), result.final_states, *(gained or (0, 0)))
@@ -71,6 +74,8 @@ def launches(problem: ScanProblem, result: Result, config: Config, gpu: Gpu) -> 
 
     if result.varlen_states is not None and work.entering is not None:
         marks = work.tokens[:, 0, MARK]
-        chunks = sequence_states.Chunks(work.tokens, marks, work.entering, by_chunk=False, transposed=not tiling.swap)
+        chunks = sequence_states.Chunks(
+            work.tokens, marks, work.entering, None, by_chunk=False, transposed=not tiling.swap
+        )
         found += sequence_states.launches(problem, chunks, result.varlen_states, gpu)
     return found

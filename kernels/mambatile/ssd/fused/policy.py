@@ -1,6 +1,6 @@
 """The fused backend's built-in configuration: the way to fill the GPU that a model of its time puts first.
 
-The model's times are microseconds, measured on an H100 in bfloat16. Other targets and dtypes take narrow tiles, which
+The model's times are microseconds, measured on an H100 in bfloat16. Other targets and float32 take narrow tiles, which
 barely spill, and the model only chooses their cuts.
 """
 
@@ -83,7 +83,7 @@ def config_of(walker: Walker, cuts: Cuts) -> Config:
 
 
 def walkers(shape: Shape, gpu: Gpu) -> tuple[Walker, ...]:
-    if gpu.arch // 10 != 9 or shape.dtype != torch.bfloat16:
+    if gpu.arch // 10 != 9 or shape.dtype == torch.float32:
         return NARROW
     found = HOPPER[64 if shape.dstate <= 64 else 128 if shape.dstate <= 128 else 256, shape.gated]
     if shape.headdim <= 32:  # too few rows for Hopper's own matmuls, in a swapped walk and in catching up

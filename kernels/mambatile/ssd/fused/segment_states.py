@@ -18,8 +18,9 @@ from mambatile.runtime.launch import Launch
 from mambatile.ssd.fused.segments import first_chunk
 from mambatile.ssd.fused.workspace import L, Workspace, carry_of, line, load_tokens
 from mambatile.ssd.problem import ScanProblem
+from mambatile.ssd.scaling import bounds_of, over
 from mambatile.ssd.steps import WEIGHT
-from mambatile.ssd.tiles import Bool, Int, cdiv, fit, operand, rows, state_at, state_tile
+from mambatile.ssd.tiles import Bool, Int, cdiv, fit, operand, optional, rows, state_at, state_tile
 
 COPIES = 32  # of each carry: a short row arrives by TMA with its gain, a single number by a slower road
 
@@ -37,8 +38,8 @@ class Gains(NamedTuple):
 
 
 def gain_and_carry(
-    x: ct.Array, B: ct.Array, tokens: ct.Array, index: tuple[int, int, int, int], begin: int, end: int,
-    P: int, N: int, PACKED: bool, LATENCY: int,
+    x: ct.Array, B: ct.Array, tokens: ct.Array, bounds: ct.Array, index: tuple[int, int, int, int], begin: int,
+    end: int, P: int, N: int, PACKED: bool, LATENCY: int,
 ) -> tuple[ct.Tile, ct.Tile]:  # fmt: skip
     """Of the chunks from begin up to end, for the tile (batch, head, p, n)."""
     batch, head, p, n = index
@@ -48,7 +49,12 @@ def gain_and_carry(
         chunk = end - 1 - back
         xs, bs = rows(x, (batch, chunk, head, p), L, P, LATENCY), rows(B, (batch, chunk, group, n), L, N, LATENCY)
         values = load_tokens(tokens, first_row + chunk, head, LATENCY)
-        gain = ct.mma(operand(xs.transpose() * (line(values, WEIGHT)[None, :] * left), x), operand(bs, x), gain)
+        unit = bounds_of(bounds, x, first_row + chunk, head, LATENCY)[0]
+        if unit is None:
+            gain = ct.mma(operand(xs.transpose() * (line(values, WEIGHT)[None, :] * left), x), operand(bs, x), gain)
+        else:
+            weighted = operand(xs.transpose() * over(line(values, WEIGHT)[None, :], unit), x)
+            gain = gain + ct.mma(weighted, bs, ct.zeros((P, N), ct.float32)) * (unit * left)
         left = left * carry_of(values, PACKED)
     return gain, left
 
@@ -71,8 +77,8 @@ def chained(
 
 @ct.kernel
 def segment_gains(
-    x: ct.Array, B: ct.Array, tokens: ct.Array, gains: ct.Array, carries: ct.Array, segments: int, skew: int,
-    P: Int, N: Int, PACKED: Bool, LATENCY: Int,
+    x: ct.Array, B: ct.Array, tokens: ct.Array, bounds: ct.Array, gains: ct.Array, carries: ct.Array, segments: int,
+    skew: int, P: Int, N: Int, PACKED: Bool, LATENCY: Int,
 ) -> None:  # fmt: skip
     n_tiles, p_tiles, heads = ct.cdiv(B.shape[3], N), ct.cdiv(x.shape[3], P), x.shape[2]
     n, p, row = ct.bid(0) % n_tiles, ct.bid(0) // n_tiles % p_tiles, ct.bid(0) // (n_tiles * p_tiles)
@@ -80,7 +86,7 @@ def segment_gains(
     segment, batch, chunks = place // x.shape[0], place % x.shape[0], ct.cdiv(x.shape[1], L)
     begin, end = first_chunk(segment, chunks, segments, skew), first_chunk(segment + 1, chunks, segments, skew)
 
-    gain, carry = gain_and_carry(x, B, tokens, (batch, head, p, n), begin, end, P, N, PACKED, LATENCY)
+    gain, carry = gain_and_carry(x, B, tokens, bounds, (batch, head, p, n), begin, end, P, N, PACKED, LATENCY)
     ct.store(gains, (place, head, p, n), gain.reshape((1, 1, P, N)))
     if n == 0 and p == 0:
         ct.store(carries, (place, head, 0), ct.broadcast_to(carry[None], (1, 1, COPIES)), allow_tma=False)
@@ -98,16 +104,6 @@ def launch(problem: ScanProblem, work: Workspace, gains: Gains, segments: int, s
     shape = problem.shape
     P, N = fit(64, shape.headdim), fit(config.dstate_tile, shape.dstate)
     blocks = (segments - 1) * shape.batch * shape.heads * cdiv(shape.headdim, P) * cdiv(shape.dstate, N)
-    arguments = (
-        problem.x,
-        problem.B,
-        work.tokens,
-        *gains,
-        segments,
-        skew,
-        P,
-        N,
-        problem.seq_idx is not None,
-        config.latency,
-    )
+    arrays = (problem.x, problem.B, work.tokens, optional(work.bounds), *gains)
+    arguments = (*arrays, segments, skew, P, N, problem.seq_idx is not None, config.latency)
     return Launch(segment_gains, (blocks,), arguments, config.occupancy)

@@ -17,6 +17,7 @@ from mambatile.ssd.fused.segment_states import chained, gain_and_carry
 from mambatile.ssd.fused.segments import first_chunk
 from mambatile.ssd.fused.workspace import MARK, L, carry_of, line, load_tokens, shares
 from mambatile.ssd.packing import count_ended
+from mambatile.ssd.scaling import Unit, bounds_of, largest, over, times, unit_for
 from mambatile.ssd.steps import LOG_DECAY, STEP, WEIGHT
 from mambatile.ssd.tiles import Bool, Int, across, add_dots, by_token, exact, operand, oriented, rows, state_at
 
@@ -37,17 +38,20 @@ class WalkConfig:
     bulk_states: bool = True  # TMA for the states before and after the loop: quick, but they may slow the loop
 
 
-def advanced(carried: ct.Tile, values: ct.Tile, xs: ct.Tile, bs: ct.Tile, x: ct.Array, SWAP: bool) -> ct.Tile:
-    weighted = operand(oriented(xs, SWAP) * across(line(values, WEIGHT), not SWAP), x)
+def advanced(
+    carried: ct.Tile, values: ct.Tile, xs: ct.Tile, bs: ct.Tile, x: ct.Array, unit: Unit, SWAP: bool
+) -> ct.Tile:
+    weighted = operand(oriented(xs, SWAP) * over(across(line(values, WEIGHT), not SWAP), unit), x)
     left, right = (weighted, operand(bs, x)) if SWAP else (operand(bs, x).transpose(), weighted)
     return ct.mma(left, right, carried)
 
 
-def mixing(values: ct.Tile, bs: ct.Tile, cs: ct.Tile, PACKED: bool, SWAP: bool) -> ct.Tile:
+def mixing(values: ct.Tile, bs: ct.Tile, cs: ct.Tile, unit: Unit, PACKED: bool, SWAP: bool) -> ct.Tile:
     """[t, s] = what x[s] adds to y[t]."""
     scores = add_dots(ct.zeros((L, L), ct.float32), exact(cs), exact(bs), SWAP)
     mask = tiles.reaches(line(values, MARK) if PACKED else None, L, SWAP)
-    return scores * tiles.causal_decay(line(values, LOG_DECAY), mask, SWAP) * across(line(values, STEP), SWAP)
+    decayed = scores * tiles.causal_decay(line(values, LOG_DECAY), mask, SWAP)
+    return decayed * over(across(line(values, STEP), SWAP), unit)
 
 
 def last_chunk(cu_seqlens: ct.Array, number: int) -> int:
@@ -68,7 +72,7 @@ def keep(entering: ct.Array, number: int, own: tuple[int, int, int, int], state:
 
 @ct.kernel
 def walk(
-    x: ct.Array, B: ct.Array, C: ct.Array, initial: ct.Array, tokens: ct.Array, cu_seqlens: ct.Array,
+    x: ct.Array, B: ct.Array, C: ct.Array, initial: ct.Array, tokens: ct.Array, bounds: ct.Array, cu_seqlens: ct.Array,
     entering: ct.Array, final: ct.Array, gains: ct.Array, carries: ct.Array, segments: int, skew: int, P: Int, N: Int,
     INITIAL: Bool, PACKED: Bool, KEEP: Int, CHAIN: Bool, CATCH_UP: Bool, SWAP: Bool, LATENCY: Int, BULK: Bool,
     D: ct.Array, z: ct.Array, partial: ct.Array, y: ct.Array, n: int, SKIP: Bool, GATE: Bool, ADD: Bool, first: int,
@@ -83,11 +87,13 @@ def walk(
     if CHAIN:
         state = chained(state, gains, carries, own, x.shape[0], segment, BULK)
     elif CATCH_UP:
-        gain, carry = gain_and_carry(x, B, tokens, own, 0, begin, P, N, PACKED, CATCH_UP_LATENCY)
+        gain, carry = gain_and_carry(x, B, tokens, bounds, own, 0, begin, P, N, PACKED, CATCH_UP_LATENCY)
         state = state * carry + gain
     elif segment > 0:  # a relay
         state = state_at(final, own, P, N)
     state = oriented(state, not SWAP)
+    # In float16 the state is held in the unit of the last weighted x, to which the matmul adds.
+    bound, held = (largest(state), ct.full((1, 1), 1.0, ct.float32)) if x.dtype == ct.float16 else (None, None)
     skip = across(tiles.skip_weights(D, head, p, P), SWAP) if SKIP else None
 
     number, due = next_ending(cu_seqlens, begin) if KEEP else (0, 0)
@@ -102,20 +108,26 @@ def walk(
             xs = rows(x, place, L, P, LATENCY)
             bs, cs = rows(B, (batch, chunk, group, n), L, N, LATENCY), rows(C, (batch, chunk, group, n), L, N, LATENCY)
             values = load_tokens(tokens, batch * chunks + chunk, head, LATENCY)
-            entered = state
+            of_weighted, of_mix, gained = bounds_of(bounds, x, batch * chunks + chunk, head, LATENCY)
+            entered, of_state = times(state, held), None if bound is None else unit_for(bound)
 
             out = ct.zeros((P, L) if SWAP else (L, P), ct.float32)
-            out = add_dots(out, operand(cs, x), oriented(operand(state, x), not SWAP), SWAP)
-            mix = operand(mixing(values, bs, cs, PACKED, SWAP), x)
-            state = advanced(state * carry_of(values, PACKED), values, xs, bs, x, SWAP)
+            out = add_dots(
+                out, operand(cs, x), oriented(operand(times(state, over(held, of_state)), x), not SWAP), SWAP
+            )
+            mix = operand(mixing(values, bs, cs, of_mix, PACKED, SWAP), x)
+            carry = carry_of(values, PACKED)
+            state = advanced(state * times(carry, over(held, of_weighted)), values, xs, bs, x, of_weighted, SWAP)
+            if bound is not None:
+                bound, held = bound * carry + gained, of_weighted
 
             xs = oriented(xs, SWAP)
-            out = out * by_token(shares(values, PACKED), SWAP)
+            out = out * times(by_token(shares(values, PACKED), SWAP), over(of_state, of_mix))
             if SKIP:
-                out = out + xs * skip
+                out = out + xs * over(skip, of_mix)
             if ADD:
-                out = out + oriented(rows(partial, place, L, P, LATENCY), SWAP)
-            out = ct.mma(operand(xs, x), mix, out) if SWAP else ct.mma(mix, operand(xs, x), out)
+                out = out + over(oriented(rows(partial, place, L, P, LATENCY), SWAP), of_mix)
+            out = times(ct.mma(operand(xs, x), mix, out) if SWAP else ct.mma(mix, operand(xs, x), out), of_mix)
             if GATE:
                 out = tiles.gated(out, oriented(rows(z, place, L, P, LATENCY), SWAP))
             ct.store(y, place, oriented(out.astype(y.dtype), SWAP).reshape((1, L, 1, P)))
@@ -125,7 +137,7 @@ def walk(
 
         begin = stop
         if KEEP == AT_A_STOP and turn < stops:
-            keep(entering, number + turn, own, state, SWAP)
+            keep(entering, number + turn, own, times(state, held), SWAP)
 
     if not (CHAIN or CATCH_UP) or segment == segments - 1:
-        ct.store(final, own, oriented(state, not SWAP)[None, None], allow_tma=BULK)
+        ct.store(final, own, oriented(times(state, held), not SWAP)[None, None], allow_tma=BULK)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from mambatile.ssd.packing import state_share
 from mambatile.ssd.problem import ScanProblem
+from mambatile.ssd.scaling import new_lanes
 from mambatile.ssd.steps import LOG_DECAY
 from mambatile.ssd.tiles import cdiv, hint, operand_dtype
 
@@ -23,6 +24,7 @@ class Workspace(NamedTuple):
     # For each chunk in which sequences end, under the first one's number and by head: the state that enters it,
     # in the walk's orientation.
     entering: Tensor | None
+    bounds: Tensor | None  # in float16, from `scaling`
 
 
 def allocate(problem: ScanProblem, swap: bool) -> Workspace:
@@ -34,7 +36,7 @@ def allocate(problem: ScanProblem, swap: bool) -> Workspace:
     if problem.cu_seqlens is not None:
         state = (shape.headdim, shape.dstate) if swap else (shape.dstate, shape.headdim)
         entering = x.new_empty((len(problem.cu_seqlens) | 1, shape.heads, *state), dtype=operand_dtype(x.dtype))
-    return Workspace(chunks, tokens, entering)
+    return Workspace(chunks, tokens, entering, new_lanes(x, L))
 
 
 def load_tokens(tokens: ct.Array, row: int, head: int, latency: int) -> ct.Tile:

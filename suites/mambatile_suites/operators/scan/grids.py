@@ -25,6 +25,12 @@ GRIDS = {
         for length, shape in ((16384, "h8-n128"), (4096, "h80-n128-c256"), (4096, "h128-g8-n128-c256"))
         for shorter, words in ((0, ""), (3, "-z-bias-softplus-sliced"), (0, "-packed"))
     ],
+    "dtypes": [
+        f"{shape.replace('bf16', dtype)}{words}"
+        for shape in (MAMBA2_2_7B, CODESTRAL)
+        for dtype in ("fp16", "fp32")
+        for words in ("", "-packed")
+    ],
     # Parts of `mambatile reproduce`.
     "ablation": BENCHMARK.cases((2048, 32768)),
     "chunks": [name for size in (64, 128, 256, 512) for name in BENCHMARK.cases((2048, 16384), (128, 512), size)],
@@ -32,6 +38,7 @@ GRIDS = {
     "smoke": ["b1-l256-h4-n64-fp32-D-init", "b1-l1024-h4-n64-fp32-D-init"],
 }
 GRADIENT_GRID = [*GRIDS["models"], *BENCHMARK.cases([2**power for power in range(12, 17)], (64, 128))]
+GRADIENT_DTYPES = [MAMBA2_2_7B.replace("bf16", dtype) for dtype in ("bf16", "fp16", "fp32")]
 
 THREE, BOTH, FUSED = ("three-kernel",), ("three-kernel", "fused"), ("fused",)
 COMPILED = {  # with the backends

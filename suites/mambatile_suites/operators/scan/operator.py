@@ -54,6 +54,7 @@ OPERATOR = Operator(
     implementations=implementations(gradients=True),
     grids={
         "grad": [f"grad-{name}" for name in grids.GRADIENT_GRID],
+        "grad-dtypes": [f"grad-{name}" for name in grids.GRADIENT_DTYPES],
         "grad-smoke": [f"grad-{name}" for name in grids.GRIDS["smoke"]],
     },
     default_grids=("grad", "grad-smoke"),

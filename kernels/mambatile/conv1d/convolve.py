@@ -1,0 +1,50 @@
+"""The convolution's forward kernel:
+
+y[t] = silu(bias + sum over lag < K of weight[K - 1 - lag] * x[t - lag])
+"""
+
+import cuda.tile as ct
+from torch import Tensor
+
+from mambatile.conv1d import strips
+from mambatile.conv1d.problem import ConvProblem, Shape
+from mambatile.conv1d.strips import Columns, Config, earlier, run_of, split
+from mambatile.runtime.activations import silu
+from mambatile.runtime.launch import Launch
+from mambatile.runtime.streaming import ABSENT, Bool, Int, read, write
+
+
+@ct.kernel
+def convolve(
+    x: ct.Array, weight: ct.Array, bias: ct.Array, seq_idx: ct.Array, initial: ct.Array, y: ct.Array, final: ct.Array,
+    laps: int, tiles: int, spans: int, W: Int, S: Int, T: Int, HALO: Int, K: Int,
+    CHANNEL_LAST: Bool, BIAS: Bool, PACKED: Bool, INITIAL: Bool, FINAL: Bool, SILU: Bool,
+) -> None:  # fmt: skip
+    batch, channel, span = strips.place_of(tiles, spans, W, CHANNEL_LAST)
+    taps, offset = strips.taps_of(weight, channel, K), read(bias, (channel,), True) if BIAS else 0.0
+    for lap in range(span * laps, span * laps + laps):
+        first = strips.starts(lap, S, T)
+        before, token = run_of(first - HALO, HALO), run_of(first, T)
+        values = split(earlier(x, initial, batch, channel, before, INITIAL))
+        values += split(read(x, (batch, channel, token), True))
+        labels = strips.labels_at(seq_idx, batch, before) + strips.labels_at(seq_idx, batch, token) if PACKED else ()
+        out: Columns = ()
+        for t in ct.static_iter(range(HALO, HALO + T)):
+            total = strips.filtered(strips.window_of(values, labels, t, K, PACKED), taps, offset)
+            total = ct.where(labels[t] < 0, 0.0, total) if PACKED else total
+            out += (silu(total) if SILU else total,)
+        write(y, (batch, channel, token), strips.joined(out), True)
+
+    if FINAL and span == 0:
+        for place in ct.static_iter(range(K - 1)):
+            last = ct.full((1, 1, 1), x.shape[2] - (K - 1) + place, ct.int32)
+            write(final, (batch, channel, place), earlier(x, initial, batch, channel, last, INITIAL), True)
+
+
+def launch(problem: ConvProblem, y: Tensor, final: Tensor | None, shape: Shape, config: Config) -> Launch:
+    x, weight, bias, seq_idx, initial, _, has_silu = problem
+    optional = (bias, seq_idx, initial, final) if shape.width > 1 else (bias, seq_idx, None, None)
+    given = [ABSENT if each is None else each for each in optional]
+    blocks, _, sizes = strips.tiling(shape, config, shape.length)
+    options = (shape.channel_last, *[each is not None for each in optional], has_silu)
+    return Launch(convolve, (blocks,), (x, weight, *given[:3], y, given[3], *sizes, *options), config.occupancy)

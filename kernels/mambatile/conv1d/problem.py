@@ -1,0 +1,121 @@
+"""One call's arguments, checked once."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from mambatile.runtime.arguments import INTEGERS, expect, require_dtype, require_writable, sizes_of
+
+X_AXES = ("batch", "dim", "length")
+POOL_AXES = ("slots", "dim", "state_len")
+ACTIVATIONS = (None, "silu", "swish")
+
+
+class Shape(NamedTuple):
+    """What the speed of a call depends on."""
+
+    batch: int
+    dim: int
+    length: int
+    width: int
+    itemsize: int
+    channel_last: bool
+
+
+class ConvProblem(NamedTuple):
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    seq_idx: Tensor | None
+    initial_states: Tensor | None
+    return_final_states: bool
+    silu: bool
+
+    @property
+    def shape(self) -> Shape:
+        x = self.x
+        return Shape._make((*x.shape, self.weight.shape[1], x.itemsize, is_channel_last(x)))
+
+    @property
+    def is_empty(self) -> bool:
+        return not self.x.numel()
+
+    def new_final_states(self) -> Tensor:
+        """Return them channel-last, as causal-conv1d does. If they are not wanted, they have no batch row."""
+        x, (dim, width) = self.x, self.weight.shape
+        sizes = (x.shape[0] if self.return_final_states else 0, dim, width - 1)
+        return x.new_empty_strided(sizes, (dim * (width - 1), 1, dim))
+
+    def check(self) -> None:
+        x, weight, bias, seq_idx, initial_states, return_final_states, _ = self
+        batch, dim, length = sizes_of("x", x, X_AXES)
+        width = check_filter(x, dim, weight, bias)
+        if seq_idx is not None:
+            expect("seq_idx", seq_idx, ("batch", "length"), (batch, length), x.device, INTEGERS)
+            if return_final_states:
+                raise ValueError("seq_idx is given, and a packed row has no one final state to return.")
+        if initial_states is not None:
+            expect("initial_states", initial_states, ("batch", "dim", "width - 1"), (batch, dim, width - 1), x.device)
+
+
+class UpdateProblem(NamedTuple):
+    conv_state: Tensor
+    x: Tensor  # (batch, dim) or (batch, dim, length)
+    weight: Tensor
+    bias: Tensor | None
+    silu: bool
+    cache_seqlens: Tensor | None
+    conv_state_indices: Tensor | None
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.x.numel() and self.conv_state.numel())
+
+    def check(self) -> None:
+        state, x, weight, bias, _, cache_seqlens, indices = self
+        batch, dim = sizes_of("x", x, X_AXES[:2] if getattr(x, "ndim", 0) == 2 else X_AXES)[:2]
+        width, device = check_filter(x, dim, weight, bias), x.device
+        slots, _, kept = sizes_of("conv_state", state, POOL_AXES)
+        expect("conv_state", state, POOL_AXES, (slots, dim, kept), device)
+        if kept < width - 1:
+            raise ValueError(f"conv_state holds {kept} tokens, and a weight of width {width} needs {width - 1}.")
+        if cache_seqlens is not None:
+            expect("cache_seqlens", cache_seqlens, X_AXES[:1], (batch,), device, INTEGERS)
+        if indices is not None:
+            expect("conv_state_indices", indices, X_AXES[:1], (batch,), device, INTEGERS)
+        elif slots < batch:
+            raise ValueError(f"conv_state has {slots} slots, but x has batch {batch}. Each row needs its own slot.")
+        require_writable("conv_state", state)
+
+
+def check_filter(x: Tensor, dim: int, weight: Tensor, bias: Tensor | None) -> int:
+    """Return its width."""
+    require_dtype("x", x)
+    width = sizes_of("weight", weight, ("dim", "width"))[1]
+    expect("weight", weight, ("dim", "width"), (dim, width), x.device)
+    if not width:
+        raise ValueError(f"weight has shape {tuple(weight.shape)}; its width must be 1 or more.")
+    if bias is not None:
+        expect("bias", bias, ("dim",), (dim,), x.device)
+    return width
+
+
+def is_silu(activation: object) -> bool:
+    if activation not in ACTIVATIONS:
+        raise ValueError(f'activation is {activation!r}; it must be "silu", "swish" or None.')
+    return activation is not None
+
+
+def is_channel_last(tensor: Tensor) -> bool:
+    """Return whether a (batch, dim, length) tensor has its channels side by side, as a layer's projection has."""
+    _, across, along = tensor.stride()
+    return across == 1 and (along != 1 or tensor.shape[2] == 1)
+
+
+def new_like(tensor: Tensor) -> Tensor:
+    """Return an empty result or gradient. One with three axes is channel-last if this is."""
+    sizes = tensor.shape
+    if len(sizes) == 3 and is_channel_last(tensor):
+        return tensor.new_empty_strided(sizes, (sizes[1] * sizes[2], 1, sizes[1]))
+    return torch.empty_like(tensor, memory_format=torch.contiguous_format)

@@ -1,0 +1,115 @@
+"""Tile helpers of the convolution's kernels.
+
+A tile is [W channels, S strips, T tokens], and a strip's tokens stay in one thread. So in either memory layout a shift
+along the tokens only renames registers. A block takes S strips side by side, and then the next S, for some laps.
+"""
+
+from dataclasses import dataclass
+
+import cuda.tile as ct
+
+from mambatile.conv1d.problem import Shape
+from mambatile.runtime.arguments import next_power_of_2
+from mambatile.runtime.streaming import read
+
+Columns = tuple[ct.Tile, ...]  # a [W, S, 1] tile for each token, oldest first
+PADDING = -1
+THREADS = 128
+
+
+@dataclass(frozen=True)
+class Config:
+    channels: int
+    strips: int
+    tokens: int  # of a strip
+    laps: int
+    occupancy: int | None = None
+
+
+def tiling(shape: Shape, config: Config, length: int) -> tuple[int, int, tuple[int, ...]]:
+    """Return the blocks, how many of them share a row's tokens, and the kernels' arguments from `laps` to `K`."""
+    halo = next_power_of_2(max(1, shape.width - 1))
+    W, S, T = config.channels, config.strips, max(config.tokens, halo)
+    tiles, spans = -(-shape.dim // W), -(-length // (S * T * config.laps))
+    return shape.batch * tiles * spans, spans, (config.laps, tiles, spans, W, S, T, halo, shape.width)
+
+
+def place_of(tiles: int, spans: int, W: int, CHANNEL_LAST: bool) -> tuple[int, ct.Tile, int]:
+    """The block's batch row, channels and span of tokens. Neighbouring blocks are neighbours in memory."""
+    batch, rest = ct.bid(0) // (tiles * spans), ct.bid(0) % (tiles * spans)
+    tile, span = (rest % tiles, rest // tiles) if CHANNEL_LAST else (rest // spans, rest % spans)
+    # Knowing no more of the alignment, the compiler gives a thread W / THREADS channels, and so all of their tokens.
+    start = tile * W + ct.bid(1) * max(1, W // THREADS)
+    return batch, start + ct.arange(W, dtype=ct.int32)[:, None, None], span
+
+
+def starts(lap: int, S: int, T: int) -> ct.Tile:
+    """[1, S, 1]: the first token of each strip."""
+    return (lap * S + ct.arange(S, dtype=ct.int32)[None, :, None]) * T
+
+
+def run_of(first: ct.Tile, count: int) -> ct.Tile:
+    return first + ct.arange(count, dtype=ct.int32)[None, None, :]
+
+
+def split(tile: ct.Tile) -> Columns:
+    columns: Columns = ()
+    for t in ct.static_iter(range(tile.shape[2])):
+        columns += (ct.extract(tile, (0, 0, t), (tile.shape[0], tile.shape[1], 1)),)
+    return columns
+
+
+def joined(columns: Columns) -> ct.Tile:
+    """The inverse of `split`."""
+    for _ in ct.static_iter(range(len(columns).bit_length() - 1)):
+        pairs: Columns = ()
+        for i in ct.static_iter(range(0, len(columns), 2)):
+            pairs += (ct.cat((columns[i], columns[i + 1]), 2),)
+        columns = pairs
+    return columns[0]
+
+
+def earlier(x: ct.Array, initial: ct.Array, batch: int, channel: ct.Tile, token: ct.Tile, INITIAL: bool) -> ct.Tile:
+    """x at tokens that may lie before the row, where the initial states stand, or else zeros."""
+    values = read(x, (batch, channel, token), True)
+    if not INITIAL:
+        return values
+    return ct.where(token < 0, read(initial, (batch, channel, token + initial.shape[2]), True), values)
+
+
+def taps_of(weight: ct.Array, channel: ct.Tile, K: int) -> Columns:
+    """By lag: the first is the weight of a token itself."""
+    taps: Columns = ()
+    for lag in ct.static_iter(range(K)):
+        taps += (read(weight, (channel, K - 1 - lag), True),)
+    return taps
+
+
+def labels_at(seq_idx: ct.Array, batch: int, token: ct.Tile) -> Columns:
+    """The initial states belong to the first token's sequence, and padding follows the row."""
+    labels = ct.gather(seq_idx, (batch, token), padding_value=PADDING)
+    return split(ct.where(token < 0, ct.gather(seq_idx, (batch, 0)), labels))
+
+
+def reach_of(labels: Columns, t: int, K: int) -> Columns:
+    """By lag, whether token t sees that earlier one: all between are of its sequence. Padding sees none."""
+    sees = (labels[t] >= 0,)
+    for lag in ct.static_iter(range(1, K)):
+        sees += (sees[-1] & (labels[t - lag] == labels[t]),)  # type: ignore[assignment]
+    return sees
+
+
+def window_of(values: Columns, labels: Columns, t: int, K: int, PACKED: bool) -> Columns:
+    """By lag, what token t sees. It is selected and not multiplied, so that no NaN crosses to another sequence."""
+    sees = reach_of(labels, t, K) if PACKED else ()
+    window: Columns = ()
+    for lag in ct.static_iter(range(K)):
+        window += (ct.where(sees[lag], values[t - lag], 0.0) if PACKED else values[t - lag],)
+    return window
+
+
+def filtered(window: Columns, taps: Columns, offset: ct.Tile | float) -> ct.Tile:
+    total = offset
+    for lag in ct.static_iter(range(len(taps))):
+        total = total + taps[lag] * window[lag]
+    return total

@@ -1,0 +1,1 @@
+"""The causal convolution, `causal_conv1d_fn`."""

@@ -1,0 +1,1 @@
+"""The convolution's decode step, `causal_conv1d_update`."""

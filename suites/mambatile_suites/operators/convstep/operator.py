@@ -1,0 +1,75 @@
+"""The convolution's decode step, as the suites see it."""
+
+from typing import Any
+
+from torch import Tensor
+
+from mambatile import causal_conv1d_update
+from mambatile_suites.core.coverage import Coverage
+from mambatile_suites.core.implementation import Function
+from mambatile_suites.core.inputs import Inputs
+from mambatile_suites.core.operator import Operator
+from mambatile_suites.core.supports import supports
+from mambatile_suites.operators.conv.operator import MODEL, implementations
+from mambatile_suites.operators.convstep.case import MIXES, ConvStepCase, drawn, make_inputs
+from mambatile_suites.operators.convstep.expectation import ConvStepExpectation, padding_is_zero
+
+
+def _with_state(function: Function, inputs: Inputs) -> tuple[Any, Tensor]:
+    return function(**inputs), inputs["conv_state"]
+
+
+def _cases(*names: str) -> list[ConvStepCase]:
+    return [ConvStepCase.parse(f"convstep-{name}") for name in names]
+
+
+def _names(*names: str) -> list[str]:
+    return [case.name for case in _cases(*names)]
+
+
+OPERATOR = Operator(
+    function=causal_conv1d_update,
+    case=ConvStepCase,
+    make_inputs=make_inputs,
+    expect=ConvStepExpectation,
+    conventions=[padding_is_zero],
+    writes=("conv_state",),
+    activations=("x",),
+    call=_with_state,
+    implementations=implementations(
+        causal_conv1d_update, supports(without=["mixed_dtypes", "strided"], width=[2, 3, 4])
+    ),
+    drawn=drawn,
+    fixed=_cases(
+        f"b2-d528-bf16-{MODEL}-sliced",
+        f"b4-l3-d70-k3-fp16-last-{MODEL}-pool-weight32-s1",
+        "b3-l2-d33-w3-k5-fp32-silu-ring-indexed-cropped-misaligned",
+        "b2-l9-d20-w2-k12-fp32-bias-strided",
+        f"b3-l11-d20-bf16-{MODEL}-ring-pool",
+    ),
+    coverage=Coverage(
+        kind=ConvStepCase,
+        shapes=("d1792", "d256-k3", "d24-w3-k8", "d16-w2-k1"),
+        factors=(
+            ("b1", "b2-indexed", "b3-pool"),
+            ("", "tokens", "l4"),
+            *(("", word) for word in ("last", "bias", "silu", "ring", "weight32", "sliced")),
+        ),
+        base=f"b2-{MODEL}-ring-indexed",
+        extras=(*MIXES, "strided", "cropped", "misaligned"),
+        edges=(f"b300-d8-fp32-{MODEL}-pool", f"b1-l40-d8-k70-fp16-{MODEL}", f"b2-l3-d8-k70-bf16-{MODEL}-ring"),
+    ),
+    large=_cases(f"b515-d10240-k3-bf16-last-{MODEL}-pool-sliced"),
+    features={"more tokens than the state holds": lambda case: case.length > case.state_len},
+    grids={
+        "convstep": _names(
+            *(f"b{batch}-d5376-bf16-{MODEL}-sliced" for batch in (1, 16, 64, 256)),  # Mamba-2 2.7B
+            *(f"b{batch}-d10240-k3-bf16-last-{MODEL}-indexed" for batch in (1, 256)),  # Nemotron-H, in an engine
+            f"b64-l4-d10240-k8-bf16-last-{MODEL}-ring",
+            f"b64-d4096-fp32-tokens-{MODEL}",
+        ),
+        "convstep-smoke": _names(*(f"b{batch}-d256-fp32-{MODEL}" for batch in (1, 8))),
+    },
+    default_grids=("convstep", "convstep-smoke"),
+    compiled=dict.fromkeys(_names(f"b256-d5376-bf16-{MODEL}-sliced"), ("cutile",)),
+)
