@@ -38,13 +38,14 @@ def convolve_gradients(
     laps: int, tiles: int, spans: int, W: Int, S: Int, T: Int, HALO: Int, K: Int,
     CHANNEL_LAST: Bool, BIAS: Bool, PACKED: Bool, INITIAL: Bool, FINAL: Bool, SILU: Bool,
 ) -> None:  # fmt: skip
-    batch, channel, span = strips.place_of(tiles, spans, W, CHANNEL_LAST)
-    taps, offset = strips.taps_of(weight, channel, K), read(bias, (channel,), True) if BIAS else 0.0
+    batch, tile, span = strips.place_of(tiles, spans, CHANNEL_LAST)
+    channel, (begin, end) = strips.channels_of(tile, W), strips.laps_of(span, laps, x, S * T)
+    taps, offset = strips.taps_of(weight, tile, W, K), read(bias, (channel,), True) if BIAS else 0.0
     sums: Columns = ()  # by lag, and last the bias's
     for _ in ct.static_iter(range(K + 1)):
         sums += (ct.zeros((W, S, 1), ct.float32),)
 
-    for lap in range(span * laps, span * laps + laps):
+    for lap in range(begin, end):
         first = strips.starts(lap, S, T)
         before, token, after = run_of(first - HALO, HALO), run_of(first, T), run_of(first + T, HALO)
         values = split(earlier(x, initial, batch, channel, before, INITIAL))
@@ -72,10 +73,9 @@ def convolve_gradients(
 
         found: Columns = ()
         for t in ct.static_iter(range(T)):
-            found += (reaching(gs, taps, labels, t, HALO, PACKED),)
-        write(
-            dx, (batch, channel, token), with_final(strips.joined(found), dfinal, x, batch, channel, token, FINAL), True
-        )
+            own = reaching(gs, taps, labels, t, HALO, PACKED)
+            found += (with_final(own, dfinal, x, batch, channel, first + t, FINAL),)
+        strips.store(dx, (batch, tile, lap), found)
 
         if INITIAL and lap == 0:
             for t in ct.static_iter(range(1 - K, 0)):  # only the first strip's lie within the states

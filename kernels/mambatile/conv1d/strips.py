@@ -30,17 +30,29 @@ def tiling(shape: Shape, config: Config, length: int) -> tuple[int, int, tuple[i
     """Return the blocks, how many of them share a row's tokens, and the kernels' arguments from `laps` to `K`."""
     halo = next_power_of_2(max(1, shape.width - 1))
     W, S, T = config.channels, config.strips, max(config.tokens, halo)
-    tiles, spans = -(-shape.dim // W), -(-length // (S * T * config.laps))
-    return shape.batch * tiles * spans, spans, (config.laps, tiles, spans, W, S, T, halo, shape.width)
+    tiles, spans = -(-shape.dim // W), -(-length // (S * T * max(1, config.laps)))
+    return shape.batch * tiles * spans, spans, (max(1, config.laps), tiles, spans, W, S, T, halo, shape.width)
 
 
-def place_of(tiles: int, spans: int, W: int, CHANNEL_LAST: bool) -> tuple[int, ct.Tile, int]:
-    """The block's batch row, channels and span of tokens. Neighbouring blocks are neighbours in memory."""
+def place_of(tiles: int, spans: int, CHANNEL_LAST: bool) -> tuple[int, int, int]:
+    """The block's batch row, tile of channels and span of tokens. Neighbouring blocks are neighbours in memory."""
     batch, rest = ct.bid(0) // (tiles * spans), ct.bid(0) % (tiles * spans)
-    tile, span = (rest % tiles, rest // tiles) if CHANNEL_LAST else (rest // spans, rest % spans)
-    # Knowing no more of the alignment, the compiler gives a thread W / THREADS channels, and so all of their tokens.
-    start = tile * W + ct.bid(1) * max(1, W // THREADS)
-    return batch, start + ct.arange(W, dtype=ct.int32)[:, None, None], span
+    return (batch, rest % tiles, rest // tiles) if CHANNEL_LAST else (batch, rest // spans, rest % spans)
+
+
+def channels_of(tile: int, W: int) -> ct.Tile:
+    """Knowing no more of the alignment, the compiler gives a thread W / THREADS channels, and so all of their tokens."""
+    return tile * W + ct.bid(1) * max(1, W // THREADS) + ct.arange(W, dtype=ct.int32)[:, None, None]
+
+
+def laps_of(span: int, laps: int, x: ct.Array, tokens: int) -> tuple[int, int]:
+    return span * laps, min(span * laps + laps, ct.astype(ct.cdiv(x.shape[2], tokens), ct.int32))
+
+
+def store(array: ct.Array, index: tuple[int, int, int], columns: Columns) -> None:
+    """In a loop, a scatter would have a barrier after each of its instructions."""
+    tile = joined(columns).astype(array.dtype)
+    ct.store(array, index, tile.reshape((1, tile.shape[0], tile.shape[1] * tile.shape[2])), allow_tma=False)
 
 
 def starts(lap: int, S: int, T: int) -> ct.Tile:
@@ -77,11 +89,19 @@ def earlier(x: ct.Array, initial: ct.Array, batch: int, channel: ct.Tile, token:
     return ct.where(token < 0, read(initial, (batch, channel, token + initial.shape[2]), True), values)
 
 
-def taps_of(weight: ct.Array, channel: ct.Tile, K: int) -> Columns:
-    """By lag: the first is the weight of a token itself."""
+def taps_of(weight: ct.Array, tile: int, W: int, K: int) -> Columns:
+    """By lag: the first is the weight of a token itself.
+
+    Each thread gathers its own channels' one by one. One gather would spread them otherwise, through shared memory.
+    """
+    each = max(1, W // THREADS)
+    first = tile * W + ct.arange(W // each, dtype=ct.int32)[:, None, None] * each
     taps: Columns = ()
     for lag in ct.static_iter(range(K)):
-        taps += (read(weight, (channel, K - 1 - lag), True),)
+        own: Columns = ()
+        for channel in ct.static_iter(range(each)):
+            own += (read(weight, (first + channel, K - 1 - lag), True),)
+        taps += (joined(own).reshape((W, 1, 1)),)
     return taps
 
 

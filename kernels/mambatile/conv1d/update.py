@@ -13,7 +13,7 @@ import cuda.tile as ct
 from torch import Tensor
 
 from mambatile.conv1d.problem import UpdateProblem
-from mambatile.conv1d.strips import Columns, filtered, taps_of
+from mambatile.conv1d.strips import Columns, filtered
 from mambatile.runtime.activations import silu
 from mambatile.runtime.launch import Launch
 from mambatile.runtime.streaming import ABSENT, Bool, Int, read, write
@@ -52,7 +52,10 @@ def convolve_update(
             for t in range(length):
                 write(y, at_token(y, row, channel, t), ct.where(slot < 0, 0.0, math.nan), True)
             return
-    taps, offset = taps_of(weight, channel, K), read(bias, (channel,), True) if BIAS else 0.0
+    taps: Columns = ()  # by lag
+    for lag in ct.static_iter(range(K)):
+        taps += (read(weight, (channel, K - 1 - lag), True),)
+    offset = read(bias, (channel,), True) if BIAS else 0.0
     end = (ct.gather(cached, row, check_bounds=False) % kept).astype(ct.int32) if RING else 0
 
     seen: Columns = ()  # by lag

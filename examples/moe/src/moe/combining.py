@@ -32,9 +32,9 @@ def combine(rows: Tensor, places: Tensor, weights: Tensor, piece: int | None = N
 
 @ct.kernel
 def weighted_sum(
-    rows: ct.Array, places: ct.Array, weights: ct.Array, y: ct.Array, pieces: int, TOP: Int, W: Int
+    rows: ct.Array, places: ct.Array, weights: ct.Array, y: ct.Array, PIECES: Int, TOP: Int, W: Int
 ) -> None:  # fmt: skip
-    token, column = ct.bid(0) // pieces, ct.bid(0) % pieces * W + ct.arange(W, dtype=ct.int32)
+    token, column = ct.bid(0) // PIECES, ct.bid(0) % PIECES * W + ct.arange(W, dtype=ct.int32)
     total = ct.zeros((W,), ct.float32)
     for choice in ct.static_iter(range(TOP)):
         place = ct.gather(places, (token, choice))

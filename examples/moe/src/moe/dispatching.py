@@ -133,14 +133,15 @@ def copy_token(
     token, piece = ct.bid(0) // pieces, ct.bid(0) % pieces
     column = piece * W + ct.arange(W, dtype=ct.int32)
     values = ct.gather(x, (token, column))
-    found: tuple[tuple[ct.Tile, ct.Tile, ct.Tile], ...] = ()
+    found: tuple[tuple[ct.Tile, ct.Tile], ...] = ()
     for choice in ct.static_iter(range(TOP)):
         index = ct.full((), token * TOP + choice, ct.int32)
         its = bins_at(choices, index, experts)
         row = ct.gather(offsets, its) + ct.gather(before, (its, index // C)) + ct.gather(ranks, index)
-        found += ((index, row, its < experts),)
-    for index, row, is_real in ct.static_iter(found):
+        found += ((row, its < experts),)
+    for row, is_real in ct.static_iter(found):
         ct.scatter(rows, (row, column), ct.where(is_real, values, 0))
     if piece == 0:
-        for index, row, is_real in ct.static_iter(found):
-            ct.scatter(places, index, ct.where(is_real, row, -1 - row))
+        for choice in ct.static_iter(range(TOP)):
+            row, is_real = found[choice]
+            ct.scatter(places, token * TOP + choice, ct.where(is_real, row, -1 - row))
