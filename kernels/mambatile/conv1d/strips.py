@@ -41,7 +41,7 @@ def place_of(tiles: int, spans: int, CHANNEL_LAST: bool) -> tuple[int, int, int]
 
 
 def channels_of(tile: int, W: int) -> ct.Tile:
-    """Knowing no more of the alignment, the compiler gives a thread W / THREADS channels, and so all of their tokens."""
+    """Knowing no more of their alignment, the compiler gives a thread W / THREADS channels with all their tokens."""
     return tile * W + ct.bid(1) * max(1, W // THREADS) + ct.arange(W, dtype=ct.int32)[:, None, None]
 
 

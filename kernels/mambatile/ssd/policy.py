@@ -26,13 +26,15 @@ AnyConfig = Config | fused.Config
 
 @lru_cache(maxsize=4096)
 def built_in(backend: str, shape: Shape, gpu: Gpu) -> AnyConfig:
-    """`cutile` fuses only where that was measured to win: not with tf32 matmuls, nor where it takes several walks."""
+    """`cutile` fuses only where that was measured to win: not where it takes several walks, and seldom with tf32."""
     if backend == "fused":
         return fused_policy.best(shape, gpu).config
     if backend == "cutile" and gpu.arch // 10 == 9 and shape.dtype != torch.float32 and shape.dstate <= 256:
         time, config = fused_policy.best(shape, gpu)
         if shape.dstate <= 128 or time < _three_kernel_time(shape, gpu):
             return config
+    if backend == "cutile" and fused_policy.walkers(shape, gpu) == fused_policy.TF32 and _fills(shape, 128, gpu):
+        return fused_policy.best(shape, gpu).config
     return three_kernels(shape, gpu)
 
 
@@ -67,6 +69,8 @@ def three_kernels(shape: Shape, gpu: Gpu) -> Config:
 def _hopper(shape: Shape, gpu: Gpu) -> Config:
     if shape.dtype == torch.float32:
         state = StateConfig(dstate_tile=16, latency=3, occupancy=2)
+        if shape.dstate > 64 and _fills(shape, 128, gpu):
+            state = StateConfig(dstate_tile=128, swap=True, latency=2, warps=8)
         return Config(Layout(), CumsumConfig(heads=4), state, OutConfig(dstate_tile=128, persistent=True, warps=8))
     tile = _state_tile(shape, gpu)
     # Blocks that have an SM each can prefetch deeply. More than that overlap in pairs instead.
@@ -93,7 +97,12 @@ def _without_wide_tensor_cores(shape: Shape, gpu: Gpu) -> Config:
 
 def _state_tile(shape: Shape, gpu: Gpu) -> int:
     """The walk along the chunks is serial, so only narrower tiles can fill the GPU: the widest that nearly does."""
-    return next((tile for tile in (64, 32) if _state_columns(shape) // tile >= 0.9 * gpu.multiprocessors), 16)
+    return next((tile for tile in (64, 32) if _fills(shape, tile, gpu)), 16)
+
+
+def _fills(shape: Shape, tile: int, gpu: Gpu) -> bool:
+    """Whether nearly every SM gets a block, if each takes so many columns of a state."""
+    return _state_columns(shape) // tile >= 0.9 * gpu.multiprocessors
 
 
 def _state_columns(shape: Shape) -> int:

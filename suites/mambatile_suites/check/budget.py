@@ -10,6 +10,7 @@ import os
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from unittest import mock
 
 import mambatile
@@ -21,8 +22,9 @@ from mambatile_suites.core import registry
 from mambatile_suites.core.case import NamedCase
 from mambatile_suites.core.implementation import BACKENDS, OURS, TORCH
 
-KERNEL_BUDGET = 440  # over all operators and backends
+KERNEL_BUDGET = 640  # over all operators and backends
 FIRST_DRAWS = 4
+LEAST_CALLS = 3
 TRITON_CASES = 4  # for each operator
 Kernels = frozenset[Hashable]
 
@@ -59,9 +61,13 @@ class _Candidates:
         self.compiled.update(self.needs[visit])
 
     def share_used(self) -> float:
-        """A subject's share of the budget goes by its fixed cases. A backend that users must ask for gets half."""
-        weight = sum(not visit.optional for visit in self.needs) * (2 if self.subject.impl == OURS else 1)
-        return sum(self.chosen.values()) / max(weight, 1)
+        """A subject's share goes by its fixed cases, and by the kernels of one call. Named backends get half."""
+        weight = max(sum(not visit.optional for visit in self.needs), self._least_weight)
+        return sum(self.chosen.values()) / max(weight * (2 if self.subject.impl == OURS else 1), 1)
+
+    @cached_property
+    def _least_weight(self) -> int:
+        return LEAST_CALLS * max(map(len, self.needs.values()), default=0)
 
     def by_value(self) -> Iterator[Visit]:
         """Yield a few drawn cases, then the fixed ones that reach most features for their cost, then the rest."""

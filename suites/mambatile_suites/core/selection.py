@@ -68,11 +68,12 @@ def owners(impl: str, among: Sequence[str] = ()) -> list[str]:
 
 
 def fitting(function: Function, among: Sequence[str]) -> str:
-    """Return the one operator that a function's signature fits, or whose name it has too. Among all, else the scan."""
+    """Return the one operator that a function's signature fits best, or whose name it has. Among all, else the scan."""
     fit = [each for each in map(registry.load, among or forwards(registry.names())) if _fits(function, each)]
     namesakes = [each for each in fit if getattr(function, "__name__", "") in (each.name, each.function.__name__)]
-    if len(found := namesakes or fit) == 1:
-        return found[0].name
+    misfits = {each.name: _misfit(function, each) for each in namesakes or fit}
+    if len(found := [name for name, misfit in misfits.items() if misfit == min(misfits.values())]) == 1:
+        return found[0]
     if among:
         raise LookupError
     return registry.DEFAULT
@@ -90,3 +91,13 @@ def _fits(function: Function, operator: Operator[Any]) -> bool:
         return any(each.kind is each.VAR_KEYWORD for each in given) or required <= {each.name for each in given}
 
     return takes(theirs, ours) and takes(ours, theirs)
+
+
+def _misfit(function: Function, operator: Operator[Any]) -> tuple[int, int]:
+    """Return how many of a function's arguments the operator lacks, and less those that the operator requires."""
+    try:
+        theirs, ours = (inspect.signature(each).parameters for each in (function, operator.function))
+    except ValueError:
+        return 0, 0
+    named = {name for name, each in theirs.items() if each.kind not in VARIADIC}
+    return len(named - ours.keys()), -sum(ours[name].default is ours[name].empty for name in named & ours.keys())

@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -63,7 +64,8 @@ class _Result:
 class SensitivityExpectation:
     """`reference` and `named` give the results of the float64 reference and of an implementation, by name.
 
-    `runs_narrow` is whether the reference computes in its inputs' dtypes, and so has an error of its own there.
+    A reference `in_stages` takes one more input, `rounded`, to apply wherever kernels hand a value on in the inputs'
+    dtype. That moves the value and its gradient too, and takes the place of the reference's own error in that dtype.
     """
 
     def __init__(
@@ -72,7 +74,7 @@ class SensitivityExpectation:
         named: Callable[[Any], Results],
         slack: float,
         inputs: Inputs,
-        runs_narrow: bool = True,
+        in_stages: bool = False,
     ) -> None:
         self._named, self._slack = named, slack
         tensors = storage.tensors_of(inputs).values()
@@ -84,12 +86,13 @@ class SensitivityExpectation:
         self._runs = 0
         while rounded and self._runs < MOST_RUNS and not (self._runs and all(map(_Result.is_known, rounded.values()))):
             self._runs += 1
-            moved = reference(self._widened(inputs, seed=self._runs))
+            staged = {"rounded": partial(_moved, _eps(self._dtype), self._runs)} if in_stages else {}
+            moved = reference(self._widened(inputs, seed=self._runs) | staged)
             for name, each in rounded.items():
                 if moved[name].shape == each.exact.shape:
                     each.add(moved[name])
         with suppress(CannotJudgeError):  # a formula need not run in any dtype but float64
-            for name, eager in reference(storage.duplicate(inputs)).items() if rounded and runs_narrow else ():
+            for name, eager in reference(storage.duplicate(inputs)).items() if rounded and not in_stages else ():
                 if name in rounded and eager.shape == rounded[name].exact.shape:
                     rounded[name].allow_for(eager, torch.finfo(self._dtype).eps)
 
@@ -168,6 +171,13 @@ class SensitivityExpectation:
                 yield name, wide
 
         return inputs | dict(widened())
+
+
+def _moved(eps: float, seed: int, stage: int, value: Tensor) -> Tensor:
+    """Return a value that is moved by up to one rounding, and whose gradient will be moved by another."""
+    generator = torch.Generator(value.device).manual_seed(1000 * seed + 999 - stage)
+    forth, back = (torch.empty_like(value).uniform_(1 - eps / 2, 1 + eps / 2, generator=generator) for _ in range(2))
+    return value * back + value.detach() * forth.sub_(back)
 
 
 def checked_results(operator: str, results: Results) -> Results:

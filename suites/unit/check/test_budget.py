@@ -103,7 +103,7 @@ def test_every_operator_keeps_its_large_and_kept_cases_some_draws_and_triton(pla
         cases = {visit.case for visit in chosen[ours]}
         assert cases >= {visit.case for visit in plans[ours] if visit.memory or visit.case in KEPT}
         assert len(cases - {*operator.fixed, *operator.large, *operator.covering(brief=True), *KEPT}) >= 4
-        assert any(visit.with_triton for visit in chosen[ours])
+        assert any(visit.with_triton for visit in chosen[ours]) == operator.is_compared_with_triton
 
 
 def test_the_scan_still_reaches_every_feature_and_property(plans, chosen):

@@ -136,6 +136,11 @@ def test_each_operator_of_an_implementation_has_a_label_of_its_own(without_peers
     assert [each.tally.how for each in found] == [
         "PyTorch chunked",
         "PyTorch chunked, gradients",
+        "PyTorch, causal_conv1d_fn",
+        "PyTorch, causal_conv1d_fn, gradients",
+        "PyTorch, causal_conv1d_update",
+        "PyTorch, mamba_split_conv1d_scan_combined",
+        "PyTorch, mamba_split_conv1d_scan_combined, gradients",
         "PyTorch, rmsnorm_fn",
         "PyTorch, rmsnorm_fn, gradients",
         "PyTorch, selective_state_update",

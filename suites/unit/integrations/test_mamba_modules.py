@@ -67,7 +67,7 @@ def test_training_on_packed_rows_gets_the_float64_gradients(variant, place):
             actual = with_gradients(layer(hidden, seq_idx=seq_idx))
     for ours, expected in zip(actual, with_gradients(exact(layer, hidden, seq_idx)), strict=True):
         assert_near(ours, expected, TOLERANCE[place])
-    assert calls == Counter(scan=1, norm=int(layer.rmsnorm))
+    assert calls == Counter(conv=1, scan=1, norm=int(layer.rmsnorm))
 
 
 @pytest.mark.parametrize("place", PLACES)
@@ -82,7 +82,7 @@ def test_prefill_and_then_steps_give_the_whole_sequences_output(variant, place):
                 outputs.append(layer(piece, inference_params=cache))
                 cache.seqlen_offset += piece.shape[1]
     assert_near(torch.cat(outputs, 1), exact(layer, hidden), TOLERANCE[place])
-    assert calls == Counter(scan=1, step=3, norm=4 * layer.rmsnorm)
+    assert calls == Counter(conv=1, conv_update=3, scan=1, step=3, norm=4 * layer.rmsnorm)
 
 
 def test_a_patch_holds_for_one_module_and_undoing_it_leaves_no_trace():

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import os
+import re
 from collections import Counter
 from functools import partial
 
@@ -92,7 +93,13 @@ def test_logits_and_cached_generation_match_the_models_own_path_on_a_padded_batc
     assert_near(actual[1], expected[1], TOLERANCE[place])
     assert torch.equal(actual[2], expected[2])
     layers = sum(hasattr(module, "A_log") for module in model.modules())
-    assert calls == Counter(scan=2 * layers, step=3 * layers, norm=0 if "no norm" in family else 5 * layers)
+    assert calls == Counter(
+        conv=2 * layers,
+        conv_update=3 * layers,
+        scan=2 * layers,
+        step=3 * layers,
+        norm=0 if "no norm" in family else 5 * layers,
+    )
 
 
 @torch.no_grad()
@@ -120,7 +127,7 @@ def assert_trains_alike(model, batch, tolerance):
     operators = counting(calls)
 
     def scan(*args, **kwargs):
-        calls["shortcut"] += inspect.currentframe().f_back.f_code.co_name == "mamba_split_conv1d_scan_combined"
+        calls["shortcut"] += inspect.currentframe().f_back.f_globals["__name__"] == "mambatile.mixer.composed"
         return operators.scan(*args, **kwargs)
 
     with mambatile.patch_transformers(model, operators._replace(scan=scan)):
@@ -154,7 +161,7 @@ def test_gradient_checkpointing_takes_the_shortcut_twice(reentrant, place):
     enable({"use_reentrant": reentrant})
     with on(place) as device:
         calls = assert_trains_alike(model.to(device), whole_rows(device, 12), TOLERANCE[place])
-    assert calls == Counter(shortcut=4, scan=4, norm=4)
+    assert calls == Counter(shortcut=4, conv=4, scan=4, norm=4)
 
 
 class Adapted(torch.nn.Linear):
@@ -171,7 +178,7 @@ def test_what_the_shortcut_would_miss_trains_part_by_part(what):
         if what == "hook":
             layer.mixer.out_proj.register_forward_hook(lambda _, __, out: 2 * out)
     batch = padded_batch("cpu", 12) if what == "padding" else whole_rows("cpu", 12)
-    assert assert_trains_alike(model, batch, TOLERANCE["torch"]) == Counter(scan=2, norm=2)
+    assert assert_trains_alike(model, batch, TOLERANCE["torch"]) == Counter(conv=2, scan=2, norm=2)
 
 
 @pytest.mark.parametrize("place", PLACES)
@@ -226,7 +233,7 @@ def test_a_patch_holds_for_one_model_and_undoing_it_leaves_no_trace():
     patch.undo()
     patch.undo()
     assert torch.equal(model(tokens).logits, other(tokens).logits)
-    assert calls == Counter(scan=2, norm=2)
+    assert calls == Counter(conv=2, scan=2, norm=2)
     assert [vars(module) for module in model.modules()] == before
 
 
@@ -247,7 +254,7 @@ def test_a_device_maps_hooks_keep_running(hook_first):
             hook()
         model(tokens)
     model(tokens)
-    assert calls == Counter(scan=2, norm=2, hook=2)
+    assert calls == Counter(conv=2, scan=2, norm=2, hook=2)
 
 
 def test_a_model_with_no_mamba_2_layer_is_refused():
@@ -276,4 +283,7 @@ def test_a_compiled_layer_holds_our_operators(training):
         actual = torch.compile(layer, backend=lambda graph, _: graphs.append(graph.code) or graph)(hidden)
     assert_near(actual, expected, TOLERANCE["torch"])
     assert len(graphs) == 1
-    assert all(f"ops.mambatile.{name}" in graphs[0] for name in ("mamba_chunk_scan_combined", "rmsnorm_fn"))
+    parts = ["causal_conv1d_fn", "mamba_chunk_scan_combined", "rmsnorm_fn"]
+    assert re.findall(r"ops\.mambatile\.(\w+)", graphs[0]) == (
+        ["mamba_split_conv1d_scan_combined"] if training else parts
+    )

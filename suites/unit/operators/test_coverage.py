@@ -52,7 +52,7 @@ def test_every_argument_in_the_signature_is_varied(operator, name):
     assert (len(tensors) < len(calls)) == ("None" in str(parameter.annotation))
     assert {tensor.is_contiguous() for tensor in tensors} == {True, False}
     assert {tensor.storage_offset() % 2 for tensor in tensors} == {0, 1}
-    if name == "x":
+    if name in ("x", "zxbcdt", "outproj_weight", "outproj_bias"):  # a projection has the dtype of what it projects
         assert len({tensor.dtype for tensor in tensors}) == len(DTYPES)
         return
     kinds = [dict(each) for each in {tuple(dtypes_of(call).items()) for call in calls if call[name] is not None}]

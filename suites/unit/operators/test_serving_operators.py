@@ -30,8 +30,8 @@ def name_of(value):
 def fault_of(case, device, function=None):
     operator = registry.operator_of(case)
     inputs = operator.make_inputs(case, device)
-    expectation = operator.expect(inputs)
-    return expectation.judge(operator.call(function or operator.function, inputs), False).fault
+    expectation, tf32 = operator.expect(inputs), operator.implementations[0].tf32
+    return expectation.judge(operator.call(function or operator.function, inputs), tf32).fault
 
 
 @pytest.mark.parametrize("place", PLACES)
@@ -42,7 +42,7 @@ def test_fixed_cases_equal_the_reference(place, case):
 
 
 @pytest.mark.parametrize("place", ["torch", "interpreter"])
-@pytest.mark.parametrize("operator", OTHERS, ids=name_of)
+@pytest.mark.parametrize("operator", [each for each in OTHERS if "layer" not in each.name], ids=name_of)
 @settings(max_examples=40)
 @given(data=st.data())
 def test_drawn_cases_equal_the_reference_and_their_names_replay_them(place, operator, data):

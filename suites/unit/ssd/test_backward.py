@@ -115,7 +115,7 @@ def test_rows_taken_one_at_a_time_give_the_same_gradients(monkeypatch):
     inputs = inputs_of("grad-b2-l40-h2-p8-n8-fp32-slow-D-z-bias-init")
     with on("interpreter"), fixed(Config()):
         together = gradients(inputs)
-        monkeypatch.setattr(wide, "STRIDE_LIMIT", 1)
+        monkeypatch.setattr(wide, "is_wide", lambda *_: True)
         torch.testing.assert_close(gradients(inputs), together, rtol=1e-6, atol=0)
 
 

@@ -11,10 +11,11 @@ from hypothesis import strategies as st
 pytest.importorskip("cuda.tile")
 
 import mambatile
+from mambatile.runtime import replay
 from mambatile.runtime.cutile_internals import kernel_function
 from mambatile.runtime.export import signature
 from mambatile.runtime.launch import Gpu, StandIn, standing_in
-from mambatile.ssd import cutile, policy, three_kernel, wide
+from mambatile.ssd import cutile, policy, three_kernel
 from mambatile.ssd.fused.backend import Config
 from mambatile.ssd.fused.segment_states import GainConfig
 from mambatile.ssd.fused.segments import JOINS, MOST, Cuts, first_chunk, fit_skew
@@ -70,7 +71,7 @@ def test_a_relay_gives_the_bits_of_an_uncut_walk():
 def test_rows_taken_one_at_a_time_give_the_same_bits(monkeypatch):
     inputs, config = inputs_of(RAGGED.format("bf16") + "-packed"), Config(Cuts(2), walk=WalkConfig(dstate_tile=32))
     together = interpreted(inputs, config)
-    monkeypatch.setattr(wide, "STRIDE_LIMIT", 1)
+    monkeypatch.setattr(cutile, "is_wide", lambda *_: True)
     torch.testing.assert_close(interpreted(inputs, config), together, rtol=0, atol=0)
 
 
@@ -131,7 +132,9 @@ def test_the_choices_hold_whatever_the_policy_picks(batch, length, heads, headdi
         ("b4-l4096-h80-n128-bf16", ["prepare", "walk", "walk", "walk"]),
         ("b4-l1024-h8-n256-bf16", ["chunk_cumsum", "fwd_pass_state", "compute_out"]),
         ("b4-l16384-h8-n512-bf16", ["chunk_cumsum", "fwd_pass_state", "compute_out"]),
-        ("b4-l4096-h8-n128-fp16", ["chunk_cumsum", "fwd_pass_state", "compute_out"]),
+        ("b4-l4096-h128-g8-n128-fp32", ["prepare", "walk"]),
+        ("b4-l4096-h128-g8-n128-fp16", ["prepare", "group_norms", "operand_bounds", "walk"]),
+        ("b4-l4096-h8-n128-fp32", ["chunk_cumsum", "fwd_pass_state", "compute_out"]),
     ],
 )
 def test_cutile_runs_what_was_fastest_on_an_h100(name, kernels):
@@ -176,8 +179,8 @@ def test_replayed_launches_give_the_same_bits_and_follow_the_arguments(monkeypat
     ]
     calls = [first | {"C": first["B"]}, first, *(second | change for change in changes)]
     plain = [interpreted(inputs, config) for inputs in calls]
-    monkeypatch.setattr(cutile, "REPLAYED", "cpu")
-    monkeypatch.setattr(cutile, "_replays", {})
+    monkeypatch.setattr(replay, "REPLAYED", "cpu")
+    monkeypatch.setattr(replay, "_replays", {})
     torch.testing.assert_close([interpreted(inputs, config) for inputs in calls], plain, rtol=0, atol=0)
     monkeypatch.setattr(cutile, "_launches", None)
     torch.testing.assert_close([interpreted(inputs, config) for inputs in calls], plain, rtol=0, atol=0)

@@ -10,7 +10,7 @@ pytest.importorskip("cuda.tile")
 import mambatile
 from mambatile.runtime.launch import Gpu, StandIn, standing_in
 from mambatile.runtime.tuning.trial import find_fault
-from mambatile.ssd import policy, wide
+from mambatile.ssd import cutile, policy
 from mambatile.ssd.chunk_cumsum import CumsumConfig
 from mambatile.ssd.compute_out import OutConfig
 from mambatile.ssd.fwd_pass_state import StateConfig
@@ -74,7 +74,7 @@ def test_no_array_passes_cutiles_32_bit_strides():
 def test_rows_taken_one_at_a_time_give_the_same_bits(monkeypatch):
     inputs = make_inputs(Case.parse(RAGGED.format("bf16")), CPU)
     together = interpreted(inputs)
-    monkeypatch.setattr(wide, "STRIDE_LIMIT", 1)
+    monkeypatch.setattr(cutile, "is_wide", lambda *_: True)
     torch.testing.assert_close(interpreted(inputs), together, rtol=0, atol=0)
 
 

@@ -93,13 +93,13 @@ def test_the_softplus_has_no_bias_where_its_series_converges_slowest():
     ("dtype", "exact", "computed"),
     [("bfloat16",) * 3, ("float16", "float16", "tfloat32"), ("float32", "tfloat32", "tfloat32")],
 )
-def test_operands_take_the_narrowest_dtype_that_has_their_range(dtype, exact, computed):
+def test_operands_with_no_unit_take_the_narrowest_dtype_that_has_their_range(dtype, exact, computed):
     seen = []
 
     @ct.kernel
     def note(x):
         tile = ct.load(x, (0,), (4,))
-        seen.extend([tiles.exact(tile).dtype, tiles.operand(tile.astype(ct.float32), x).dtype])
+        seen.extend([tiles.exact(tile).dtype, tiles.unbounded(tile.astype(ct.float32), x).dtype])
 
     with interpret():
         launch.run([launch.Launch(note, (1,), (torch.ones(4, dtype=getattr(torch, dtype)),))], torch.device("cpu"))

@@ -27,7 +27,7 @@ def counting(calls):
     def counted(name, function):
         return lambda *args, **kwargs: calls.update([name]) or function(*args, **kwargs)
 
-    return Operators(*map(counted, OURS._fields, OURS))
+    return Operators(*map(counted, OURS._fields[:-1], OURS))
 
 
 @contextmanager

@@ -65,4 +65,5 @@ def test_two_steps_on_either_side_give_the_same_losses_and_gradients():
     pytest.importorskip("cuda.tile")
     ours, theirs = (train(RECIPE, side, 2, 0, default_device()) for side in SIDES.values())
     assert judge(ours, theirs, math.inf)[0] == Status.PASSED
-    assert ours.losses != theirs.losses  # other kernels ran
+    # Other kernels ran.
+    assert any(not each.equal(theirs.first_gradients[name]) for name, each in ours.first_gradients.items())

@@ -1,7 +1,7 @@
 """The fused backend's built-in configuration: the way to fill the GPU that a model of its time puts first.
 
-The model's times are microseconds, measured on an H100 in bfloat16. Other targets and float32 take narrow tiles, which
-barely spill, and the model only chooses their cuts.
+The model's times are microseconds, measured on an H100 in bfloat16. float32 has one measured walk. The rest take narrow
+tiles, which barely spill, and the model only chooses their cuts.
 """
 
 from collections.abc import Iterator
@@ -27,6 +27,7 @@ class Walker(NamedTuple):
     crowded: float  # a chunk, among as many blocks as its occupancy allows
     link: float  # chaining one earlier segment
     catching_up: float  # a chunk's state alone, and what that loop costs the walk's
+    slowness: float = 1  # of its segment states, against 16-bit ones
 
 
 class Estimate(NamedTuple):
@@ -58,6 +59,7 @@ HOPPER = {
     ),
     (256, True): (Walker(WalkConfig(64, 256), 11, 3.55, 3.55, 2.2, 2.8),),
 }
+TF32 = (Walker(WalkConfig(64, 128, True, bulk_states=False), 8, 4.1, 4.1, 3.0, 2.5, slowness=3),)  # with no gate
 NARROW = (Walker(WalkConfig(64, 64), 5, 2.0, 2.0, 0.8, 1.0),)
 
 BEFORE_THE_WALK = 6.0  # the call's own time and `prepare`
@@ -83,8 +85,10 @@ def config_of(walker: Walker, cuts: Cuts) -> Config:
 
 
 def walkers(shape: Shape, gpu: Gpu) -> tuple[Walker, ...]:
-    if gpu.arch // 10 != 9 or shape.dtype == torch.float32:
+    if gpu.arch // 10 != 9:
         return NARROW
+    if shape.dtype == torch.float32:
+        return TF32 if 64 < shape.dstate <= 128 and shape.headdim > 32 and not shape.gated else NARROW
     found = HOPPER[64 if shape.dstate <= 64 else 128 if shape.dstate <= 128 else 256, shape.gated]
     if shape.headdim <= 32:  # too few rows for Hopper's own matmuls, in a swapped walk and in catching up
         return tuple(each._replace(config=replace(each.config, swap=False), catching_up=each.crowded) for each in found)
@@ -107,7 +111,7 @@ def _time(walker: Walker, cuts: Cuts, walks: int, chunks: int, multiprocessors: 
     if cuts.join == CHAIN and segments > 1:
         start += walker.link * (segments - 1) / 2
         gain = GAIN[walker.config.dstate_tile] * walks * (segments - 1) / multiprocessors
-        before += GAINS_START + span * max(GAIN_ALONE, gain)
+        before += GAINS_START + span * max(GAIN_ALONE, gain) * walker.slowness
     elif cuts.join == CATCH_UP:
         start += walker.catching_up * (chunks - span) / 2
     elif cuts.join == RELAY:

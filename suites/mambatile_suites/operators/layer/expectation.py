@@ -12,9 +12,6 @@ from mambatile_suites.core.inputs import Inputs
 from mambatile_suites.core.sensitivity import Results, SensitivityExpectation
 from mambatile_suites.operators.layer.case import LayerGradCase
 
-# Those bounds are for one rounding of each input. Here a value is rounded four times on its way: after the
-# convolution, as an operand, after the scan and after the norm. Independent roundings add in quadrature.
-SLACK = 2.0
 HARNESS = Harness(namedtuple("Gradients", [*LayerGradCase.DIFFERENTIABLE, "results"]), ("dout", "dfinal"))
 
 
@@ -39,5 +36,5 @@ def _gradients(inputs: Inputs) -> Results:
     return _named_gradients(HARNESS.differentiate(layer, inputs))
 
 
-expect = partial(SensitivityExpectation, _results, _named, SLACK, runs_narrow=False)
-expect_gradients = partial(SensitivityExpectation, _gradients, _named_gradients, SLACK, runs_narrow=False)
+expect = partial(SensitivityExpectation, _results, _named, 1.0, in_stages=True)
+expect_gradients = partial(SensitivityExpectation, _gradients, _named_gradients, 1.0, in_stages=True)
