@@ -1,6 +1,6 @@
 """Tokens per second of a Transformers Mamba-2 model with random weights, on our operators and on mamba_ssm's.
 
-Both sides are the same model under `patch_transformers`, so only the scan, the decode step and the gated norm differ.
+Both sides are the same model under `patch_transformers`. mamba_ssm's has causal-conv1d, as its users have.
 Run it with `python -m mambatile_suites.throughput`.
 """
 
@@ -20,14 +20,15 @@ import mambatile
 from mambatile.integrations.transformers import patch_transformers
 from mambatile.runtime.launch import gpu_of
 from mambatile.runtime.timing import Stopwatch
-from mambatile_reference.peers import MAMBA_SSM, mamba_serving
+from mambatile_reference.peers import CAUSAL_CONV1D, MAMBA_SSM, mamba_serving
 from mambatile_suites.bench.configurations import Sources
+from mambatile_suites.bench.job import Entry
 from mambatile_suites.bench.measure import running
 from mambatile_suites.bench.plan import stored_records
 from mambatile_suites.core.case import DTYPES
 from mambatile_suites.core.device import usable_device
 from mambatile_suites.core.implementation import OURS
-from mambatile_suites.core.registry import resolve
+from mambatile_suites.core.registry import operator_of, resolve
 from mambatile_suites.core.status import CannotJudgeError, Status
 from mambatile_suites.operators.scan.case import Case
 from mambatile_suites.operators.scan.grids import MAMBA2_2_7B
@@ -65,13 +66,21 @@ def build(case: Case, layers: int, vocabulary: int, device: torch.device, seed: 
         return AutoModelForCausalLM.from_config(config, dtype=getattr(torch, DTYPES[case.dtype])).eval()
 
 
-def sides(model: Any, case: Case, device: torch.device) -> dict[str, Side]:
-    """mamba_ssm's scan runs in the configuration that `mambatile bench` would give it."""
-    space, gpu = resolve(MAMBA_SSM.name, device).space, gpu_of(device)
+def require_peers(device: torch.device) -> None:
+    if absence := MAMBA_SSM.absence() or (device.type == "cuda" and CAUSAL_CONV1D.absence()):
+        raise CannotJudgeError(absence)
+
+
+def peers_entry(case: Case, device: torch.device) -> Entry:
+    """Return mamba_ssm in the configuration that `mambatile bench` would give it."""
+    space = resolve(MAMBA_SSM.name, device, operator_of(case).name).space
     assert space is not None
-    sources = Sources(gpu, current_stack(), None, stored_records(None, device), tuned=False)
-    entry = sources.entry(MAMBA_SSM.name, space, case, has_autotuner=True)
-    theirs = mamba_serving.operators()
+    sources = Sources(gpu_of(device), current_stack(), None, stored_records(None, device), tuned=False)
+    return sources.entry(MAMBA_SSM.name, space, case, has_autotuner=True)
+
+
+def sides(model: Any, case: Case, device: torch.device) -> dict[str, Side]:
+    entry, theirs = peers_entry(case, device), mamba_serving.operators()
 
     @contextmanager
     def on_ours() -> Iterator[None]:
@@ -137,6 +146,7 @@ def main(layers: Annotated[int, typer.Option(min=1, help="Mamba-2 2.7B has 64.")
     """Print prefill and decode tokens per second at Mamba-2 2.7B's size, as a Markdown table."""
     try:
         device = usable_device(require_gpu=True)
+        require_peers(device)
         model = build(PREFILL, layers, VOCABULARY, device)
         both = sides(model, PREFILL, device)
         print(f"{sum(each.numel() for each in model.parameters()) / 1e9:.2f}B parameters on {gpu_of(device).name}\n")

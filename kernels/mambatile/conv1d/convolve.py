@@ -1,4 +1,4 @@
-"""The convolution's forward kernel:
+"""The convolution's forward kernel. One block takes one tile, as `strips` lays it out.
 
 y[t] = silu(bias + sum over lag < K of weight[K - 1 - lag] * x[t - lag])
 """
@@ -14,43 +14,25 @@ from mambatile.runtime.launch import Launch
 from mambatile.runtime.streaming import ABSENT, Bool, Int, read, write
 
 
-def outputs(given, first, T, HALO, PACKED, INITIAL, SILU):
-    x, seq_idx, initial, batch, channel, taps, offset = given
-    before, token = run_of(first - HALO, HALO), run_of(first, T)
-    values = split(earlier(x, initial, batch, channel, before, INITIAL))
-    values += split(read(x, (batch, channel, token), True))
-    labels = strips.labels_at(seq_idx, batch, before) + strips.labels_at(seq_idx, batch, token) if PACKED else ()
-    out: Columns = ()
-    for t in ct.static_iter(range(HALO, HALO + T)):
-        total = strips.filtered(strips.window_of(values, labels, t, len(taps), PACKED), taps, offset)
-        total = ct.where(labels[t] < 0, 0.0, total) if PACKED else total
-        out += (silu(total) if SILU else total,)
-    return out
-
-
 @ct.kernel
 def convolve(
     x: ct.Array, weight: ct.Array, bias: ct.Array, seq_idx: ct.Array, initial: ct.Array, y: ct.Array, final: ct.Array,
-    laps: int, tiles: int, spans: int, W: Int, S: Int, T: Int, HALO: Int, K: Int,
-    CHANNEL_LAST: Bool, BIAS: Bool, PACKED: Bool, INITIAL: Bool, FINAL: Bool, SILU: Bool, LOOP: Bool,
+    tiles: int, spans: int, W: Int, S: Int, T: Int, HALO: Int, K: Int,
+    CHANNEL_LAST: Bool, BIAS: Bool, PACKED: Bool, INITIAL: Bool, FINAL: Bool, SILU: Bool,
 ) -> None:  # fmt: skip
     batch, tile, span = strips.place_of(tiles, spans, CHANNEL_LAST)
-    channel, (begin, end) = strips.channels_of(tile, W), strips.laps_of(span, laps, x, S * T)
+    channel, first = strips.channels_of(tile, W), strips.starts(span, S, T)
     taps, offset = strips.taps_of(weight, tile, W, K), read(bias, (channel,), True) if BIAS else 0.0
-    given = (x, seq_idx, initial, batch, channel, taps, offset)
-    if LOOP:
-        for lap in range(begin, end):
-            strips.store(
-                y, (batch, tile, lap), outputs(given, strips.starts(lap, S, T), T, HALO, PACKED, INITIAL, SILU)
-            )
-    else:
-        first = strips.starts(span, S, T)
-        write(
-            y,
-            (batch, channel, run_of(first, T)),
-            strips.joined(outputs(given, first, T, HALO, PACKED, INITIAL, SILU)),
-            True,
-        )
+    before, token = run_of(first - HALO, HALO), run_of(first, T)
+    values = split(earlier(x, initial, batch, channel, before, INITIAL)) + split(read(x, (batch, channel, token), True))
+    labels = strips.labels_at(seq_idx, batch, before) + strips.labels_at(seq_idx, batch, token) if PACKED else ()
+
+    out: Columns = ()
+    for t in ct.static_iter(range(HALO, HALO + T)):
+        total = strips.filtered(strips.window_of(values, labels, t, K, PACKED), taps, offset)
+        total = ct.where(labels[t] < 0, 0.0, total) if PACKED else total
+        out += (silu(total) if SILU else total,)
+    write(y, (batch, channel, token), strips.joined(out), True)
 
     if FINAL and span == 0:
         for place in ct.static_iter(range(K - 1)):
@@ -62,6 +44,6 @@ def launch(problem: ConvProblem, y: Tensor, final: Tensor | None, shape: Shape, 
     x, weight, bias, seq_idx, initial, _, has_silu = problem
     optional = (bias, seq_idx, initial, final) if shape.width > 1 else (bias, seq_idx, None, None)
     given = [ABSENT if each is None else each for each in optional]
-    blocks, _, sizes = strips.tiling(shape, config, shape.length)
-    options = (shape.channel_last, *[each is not None for each in optional], has_silu, config.laps > 0)
+    blocks, sizes = strips.tiling(shape, config, 1)
+    options = (shape.channel_last, *[each is not None for each in optional], has_silu)
     return Launch(convolve, (blocks,), (x, weight, *given[:3], y, given[3], *sizes, *options), config.occupancy)

@@ -21,7 +21,7 @@ from mambatile.runtime.activations import sigmoid
 from mambatile.runtime.launch import Launch
 from mambatile.runtime.streaming import ABSENT, Bool, Int, read, write
 
-PARTS, CHANNELS = 128, 16  # the tile of `filter_gradients`
+TILE = 4096  # elements, of `filter_gradients`
 
 
 class Gradients(NamedTuple):
@@ -39,13 +39,13 @@ def convolve_gradients(
     CHANNEL_LAST: Bool, BIAS: Bool, PACKED: Bool, INITIAL: Bool, FINAL: Bool, SILU: Bool,
 ) -> None:  # fmt: skip
     batch, tile, span = strips.place_of(tiles, spans, CHANNEL_LAST)
-    channel, (begin, end) = strips.channels_of(tile, W), strips.laps_of(span, laps, x, S * T)
+    channel, end = strips.channels_of(tile, W), ct.astype(ct.cdiv(x.shape[2], S * T), ct.int32)
     taps, offset = strips.taps_of(weight, tile, W, K), read(bias, (channel,), True) if BIAS else 0.0
     sums: Columns = ()  # by lag, and last the bias's
     for _ in ct.static_iter(range(K + 1)):
         sums += (ct.zeros((W, S, 1), ct.float32),)
 
-    for lap in range(begin, end):
+    for lap in range(span * laps, min(span * laps + laps, end)):
         first = strips.starts(lap, S, T)
         before, token, after = run_of(first - HALO, HALO), run_of(first, T), run_of(first + T, HALO)
         values = split(earlier(x, initial, batch, channel, before, INITIAL))
@@ -75,7 +75,8 @@ def convolve_gradients(
         for t in ct.static_iter(range(T)):
             own = reaching(gs, taps, labels, t, HALO, PACKED)
             found += (with_final(own, dfinal, x, batch, channel, first + t, FINAL),)
-        strips.store(dx, (batch, tile, lap), found)
+        # In a loop, a scatter would have a barrier after each of its instructions.
+        ct.store(dx, (batch, tile, lap), strips.joined(found).astype(dx.dtype).reshape((1, W, S * T)), allow_tma=False)
 
         if INITIAL and lap == 0:
             for t in ct.static_iter(range(1 - K, 0)):  # only the first strip's lie within the states
@@ -107,7 +108,10 @@ def with_final(
 
 
 @ct.kernel
-def filter_gradients(parts: ct.Array, dweight: ct.Array, dbias: ct.Array, lines: int, K: Int, BIAS: Bool) -> None:
+def filter_gradients(
+    parts: ct.Array, dweight: ct.Array, dbias: ct.Array, lines: int, PARTS: Int, K: Int, BIAS: Bool
+) -> None:
+    CHANNELS = TILE // PARTS
     line, channel = ct.bid(0) % lines, ct.bid(0) // lines * CHANNELS + ct.arange(CHANNELS, dtype=ct.int32)
     totals = ct.zeros((PARTS, CHANNELS), ct.float32)
     for first in range(0, parts.shape[0], PARTS):
@@ -124,13 +128,14 @@ def launches(
     x, weight, bias, seq_idx, initial, _, has_silu = problem
     optional = (bias, seq_idx, initial, dfinal) if shape.width > 1 else (bias, seq_idx, None, None)
     given = [ABSENT if each is None else each for each in (*optional, found.initial_states, found.bias)]
-    blocks, spans, sizes = strips.tiling(shape, config, shape.length)
-    parts = x.new_empty((shape.batch * spans, shape.width + 1, shape.dim), dtype=torch.float32)
+    blocks, sizes = strips.tiling(shape, config, config.laps)
+    count = blocks // sizes[0]
+    parts = x.new_empty((count, shape.width + 1, shape.dim), dtype=torch.float32)
     options = (shape.channel_last, *[each is not None for each in optional], has_silu)
-    arguments = (x, weight, dy, found.x, parts, *given[:5], *sizes, *options)
-    lines = shape.width + (bias is not None)
-    totals = (parts, found.weight, given[5], lines, shape.width, bias is not None)
+    arguments = (x, weight, dy, found.x, parts, *given[:5], config.laps, *sizes, *options)
+    lines, at_once = shape.width + (bias is not None), 32 if count <= 32 else 128
+    totals = (parts, found.weight, given[5], lines, at_once, shape.width, bias is not None)
     return [
         Launch(convolve_gradients, (blocks,), arguments, config.occupancy),
-        Launch(filter_gradients, (lines * -(-shape.dim // CHANNELS),), totals),
+        Launch(filter_gradients, (lines * -(-shape.dim * at_once // TILE),), totals),
     ]

@@ -12,11 +12,21 @@ from mambatile.conv1d.strips import THREADS, Config
 from mambatile.runtime.arguments import next_power_of_2
 from mambatile.runtime.launch import Gpu, gpu_of, run
 
+# The winners of a search on an H100 in 16 bits, forward and backward. `small` is channel-last too.
+WINNERS = {
+    "last": (Config(512, 1, 8, 6), Config(256, 1, 16, 4, 8)),
+    "small": (Config(256, 1, 8, 8), Config(128, 1, 8, 8, 2)),
+    "packed": (Config(256, 1, 8, 8), Config(128, 1, 16, 6, 8)),
+    "first": (Config(2, 128, 8, 10), Config(1, 128, 8, 8, 4)),
+}
+SMALL = 2**14  # elements for each SM
+WAVES = 2  # of blocks, which more laps may not reduce a launch below
+
 
 def forward(problem: ConvProblem) -> tuple[Tensor, Tensor | None]:
     x, shape = problem.x, problem.shape
     y, final, device = new_like(x), problem.new_final_states() if problem.return_final_states else None, x.device
-    run([convolve.launch(problem, y, final, shape, built_in(shape, gpu_of(device)))], device)
+    run([convolve.launch(problem, y, final, shape, built_in(shape, gpu_of(device), False))], device)
     return y, final
 
 
@@ -34,40 +44,42 @@ def gradients_into(dx: Tensor, problem: ConvProblem, dy: Tensor, dfinal: Tensor 
     _, weight, bias, _, initial, *_ = problem
     found = gradients.Gradients(dx, new_like(weight), *(None if e is None else new_like(e) for e in (bias, initial)))
     shape, device = problem.shape, dx.device
-    run(gradients.launches(problem, dy, dfinal, found, shape, for_gradients(shape, gpu_of(device))), device)
+    run(gradients.launches(problem, dy, dfinal, found, shape, built_in(shape, gpu_of(device), True)), device)
     return found
 
 
 def advance(problem: UpdateProblem) -> Tensor:
     x = problem.x
     y, device = new_like(x), x.device
-    run([update.launch(problem, y, for_update(*x.shape[:2], gpu_of(device)))], device)
+    run([update.launch(problem, y, for_update(problem, gpu_of(device)))], device)
     torch.autograd.graph.increment_version(problem.conv_state)  # so that a backward pass which saved it refuses
     return y
 
 
 @lru_cache(maxsize=4096)
-def built_in(shape: Shape, gpu: Gpu) -> Config:
-    return _spread(shape, gpu, 4, 4)
+def built_in(shape: Shape, gpu: Gpu, is_backward: bool) -> Config:
+    channels, strips, tokens, occupancy, laps = WINNERS[kind_of(shape, gpu)][is_backward]
+    if not shape.channel_last:  # a strip is one vector load, and a short row leaves threads for more channels
+        tokens, rows = 16 // shape.itemsize, channels * strips
+        strips = min(strips, max(8, next_power_of_2(-(-shape.length // tokens))))
+        channels = rows // strips
+    elif shape.itemsize == 4:
+        channels = min(channels, 2 * THREADS)
+    tiles = shape.batch * -(-shape.dim // channels) * -(-shape.length // (strips * tokens))
+    laps = max(min(laps, 2), min(laps, tiles // (WAVES * occupancy * gpu.multiprocessors)))
+    return Config(channels, strips, tokens, occupancy, laps)
 
 
-@lru_cache(maxsize=4096)
-def for_gradients(shape: Shape, gpu: Gpu) -> Config:
-    return _spread(shape, gpu, 2, 16)
+def kind_of(shape: Shape, gpu: Gpu) -> str:
+    if not shape.channel_last:
+        return "first"
+    if shape.packed:
+        return "packed"
+    return "small" if shape.batch * shape.dim * shape.length <= SMALL * gpu.multiprocessors else "last"
 
 
-@lru_cache(maxsize=4096)
-def for_update(batch: int, dim: int, gpu: Gpu) -> update.Config:
-    return update.Config(THREADS)
-
-
-def _spread(shape: Shape, gpu: Gpu, per_thread: int, most_laps: int) -> Config:
-    if shape.channel_last:
-        channels, strips, tokens = THREADS * per_thread, 1, 8
-    else:
-        tokens = 16 // shape.itemsize
-        strips = min(THREADS, next_power_of_2(-(-shape.length // tokens)))
-        channels = THREADS // strips
-    laps = -(-shape.length // (strips * tokens))
-    blocks = shape.batch * -(-shape.dim // channels) * laps
-    return Config(channels, strips, tokens, max(1, min(most_laps, laps, blocks // (16 * gpu.multiprocessors))))
+def for_update(problem: UpdateProblem, gpu: Gpu) -> update.Config:
+    """Two channels to a thread, unless many rows stream through a state whose tokens are innermost."""
+    batch, dim = problem.x.shape[:2]
+    is_streaming = batch * dim > 1024 * gpu.multiprocessors and problem.conv_state.stride(1) != 1
+    return update.Config(THREADS if is_streaming else 2 * THREADS)

@@ -21,6 +21,7 @@ class Shape(NamedTuple):
     width: int
     itemsize: int
     channel_last: bool
+    packed: bool
 
 
 class ConvProblem(NamedTuple):
@@ -35,7 +36,7 @@ class ConvProblem(NamedTuple):
     @property
     def shape(self) -> Shape:
         x = self.x
-        return Shape._make((*x.shape, self.weight.shape[1], x.itemsize, is_channel_last(x)))
+        return Shape._make((*x.shape, self.weight.shape[1], x.itemsize, is_channel_last(x), self.seq_idx is not None))
 
     @property
     def is_empty(self) -> bool:

@@ -1,10 +1,10 @@
 """Tile helpers of the convolution's kernels.
 
 A tile is [W channels, S strips, T tokens], and a strip's tokens stay in one thread. So in either memory layout a shift
-along the tokens only renames registers. A block takes S strips side by side, and then the next S, for some laps.
+along the tokens only renames registers.
 """
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import cuda.tile as ct
 
@@ -17,21 +17,20 @@ PADDING = -1
 THREADS = 128
 
 
-@dataclass(frozen=True)
-class Config:
+class Config(NamedTuple):
     channels: int
     strips: int
     tokens: int  # of a strip
-    laps: int
-    occupancy: int | None = None
+    occupancy: int  # always given: left to itself, the compiler adds warps that only load, and is 3 times slower
+    laps: int = 1  # of a backward block, which takes one tile after another to have fewer sums to write
 
 
-def tiling(shape: Shape, config: Config, length: int) -> tuple[int, int, tuple[int, ...]]:
-    """Return the blocks, how many of them share a row's tokens, and the kernels' arguments from `laps` to `K`."""
+def tiling(shape: Shape, config: Config, laps: int) -> tuple[int, tuple[int, ...]]:
+    """Return the number of blocks, and the kernels' arguments from `tiles` to `K`."""
     halo = next_power_of_2(max(1, shape.width - 1))
     W, S, T = config.channels, config.strips, max(config.tokens, halo)
-    tiles, spans = -(-shape.dim // W), -(-length // (S * T * max(1, config.laps)))
-    return shape.batch * tiles * spans, spans, (max(1, config.laps), tiles, spans, W, S, T, halo, shape.width)
+    tiles, spans = -(-shape.dim // W), -(-shape.length // (S * T * laps))
+    return shape.batch * tiles * spans, (tiles, spans, W, S, T, halo, shape.width)
 
 
 def place_of(tiles: int, spans: int, CHANNEL_LAST: bool) -> tuple[int, int, int]:
@@ -45,19 +44,9 @@ def channels_of(tile: int, W: int) -> ct.Tile:
     return tile * W + ct.bid(1) * max(1, W // THREADS) + ct.arange(W, dtype=ct.int32)[:, None, None]
 
 
-def laps_of(span: int, laps: int, x: ct.Array, tokens: int) -> tuple[int, int]:
-    return span * laps, min(span * laps + laps, ct.astype(ct.cdiv(x.shape[2], tokens), ct.int32))
-
-
-def store(array: ct.Array, index: tuple[int, int, int], columns: Columns) -> None:
-    """In a loop, a scatter would have a barrier after each of its instructions."""
-    tile = joined(columns).astype(array.dtype)
-    ct.store(array, index, tile.reshape((1, tile.shape[0], tile.shape[1] * tile.shape[2])), allow_tma=False)
-
-
-def starts(lap: int, S: int, T: int) -> ct.Tile:
+def starts(span: int, S: int, T: int) -> ct.Tile:
     """[1, S, 1]: the first token of each strip."""
-    return (lap * S + ct.arange(S, dtype=ct.int32)[None, :, None]) * T
+    return (span * S + ct.arange(S, dtype=ct.int32)[None, :, None]) * T
 
 
 def run_of(first: ct.Tile, count: int) -> ct.Tile:

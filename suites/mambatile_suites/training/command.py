@@ -2,6 +2,7 @@
 
 import csv
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean, median
 from typing import Annotated
@@ -16,6 +17,7 @@ from mambatile_suites.core.device import usable_device
 from mambatile_suites.core.implementation import OURS
 from mambatile_suites.core.status import CannotJudgeError, Status
 from mambatile_suites.operators.scan.case import Case
+from mambatile_suites.throughput import require_peers
 from mambatile_suites.training.loop import UNMEASURED, WINDOW, History, Recipe, judge, train
 from mambatile_suites.training.precompile import precompile
 from mambatile_suites.training.sides import SIDES
@@ -23,6 +25,7 @@ from mambatile_suites.training.sides import SIDES
 TINY = Recipe(Case.parse("b2-l128-h1-p64-n16-c128-fp32"), layers=1, vocabulary=16, learning_rate=1e-2)
 SMALL = Recipe(Case.parse("b4-l512-h8-p64-n128-c256-fp32"), layers=2, vocabulary=64, learning_rate=2e-3)
 MAMBA2_130M = Recipe(Case.parse("b8-l2048-h24-p64-n128-c256-fp32"), layers=24, vocabulary=50288, learning_rate=6e-4)
+PACKED_130M = replace(MAMBA2_130M, case=MAMBA2_130M.case.toggled("packed"))
 TIMED_STEPS, CURVE_ROWS = 8, 10
 Histories = dict[str, list[History]]  # by side
 
@@ -32,12 +35,15 @@ def main(
     seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Of the weights and the data.")] = 0,
     out: Annotated[Path | None, typer.Option(dir_okay=False, help="A CSV file for every step's losses.")] = None,
     require_gpu: Annotated[bool, typer.Option("--require-gpu", help="Refuse to run on the interpreters.")] = False,
+    time_only: Annotated[bool, typer.Option("--time-only", help="Only time the steps, on a GPU.")] = False,
 ) -> None:
     """Train a small Mamba-2 on our kernels and on mamba_ssm's, judge whether the losses track, and time a step."""
     try:
         if out and not out.parent.is_dir():
             raise CannotJudgeError(f"--out is {out}, but there is no folder {out.parent}.")
-        status = _run(steps, seed, out, usable_device(require_gpu))
+        device = usable_device(require_gpu or time_only)
+        require_peers(device)
+        status = _time(seed, device) if time_only else _run(steps, seed, out, device)
     except (CannotJudgeError, BackendUnavailableError, OSError, torch.OutOfMemoryError) as error:
         typer.echo(f"error: {error}", err=True)
         status = Status.CANNOT_JUDGE
@@ -45,15 +51,12 @@ def main(
 
 
 def _run(steps: int, seed: int, out: Path | None, device: torch.device) -> Status:
-    if absence := MAMBA_SSM.absence():
-        raise CannotJudgeError(absence)
     triton_interpreter.choose()
     on_gpu = device.type == "cuda"
     recipe = SMALL if on_gpu else TINY
     typer.echo(f"Training on {gpu_of(device).name if on_gpu else 'the CPU, with both sides interpreted'}.\n")
     if on_gpu:
-        for reason in dict.fromkeys(precompile([SMALL, MAMBA2_130M], device)):
-            typer.echo(f"note: some kernels were not compiled ahead: {reason}", err=True)
+        _precompile([SMALL], device)
     ours, theirs = (train(recipe, side, steps, seed, device) for side in SIDES.values())
     status, findings = judge(ours, theirs, recipe.loss_without_scan)
     typer.echo("\n".join([*curve_table(ours, theirs), "", *findings, ""]))
@@ -64,11 +67,22 @@ def _run(steps: int, seed: int, out: Path | None, device: torch.device) -> Statu
     if not on_gpu:
         typer.echo("A step's time and memory were not measured: that needs a GPU.")
         return status
+    _time(seed, device)
+    return status
+
+
+def _time(seed: int, device: torch.device) -> Status:
+    _precompile([MAMBA2_130M, PACKED_130M], device)
     typer.echo(f"| A training step | {OURS} | {MAMBA_SSM.name} | Gain | Peak memory, {OURS} | {MAMBA_SSM.name} |")
     typer.echo("|---|---:|---:|---:|---:|---:|")
-    typer.echo(step_row(recipe, {OURS: [ours], MAMBA_SSM.name: [theirs]}))
-    typer.echo(step_row(MAMBA2_130M, in_turns(MAMBA2_130M, seed, device)))
-    return status
+    for recipe in (MAMBA2_130M, PACKED_130M):
+        typer.echo(step_row(recipe, in_turns(recipe, seed, device)))
+    return Status.PASSED
+
+
+def _precompile(recipes: list[Recipe], device: torch.device) -> None:
+    for reason in dict.fromkeys(precompile(recipes, device)):
+        typer.echo(f"note: some kernels were not compiled ahead: {reason}", err=True)
 
 
 def in_turns(recipe: Recipe, seed: int, device: torch.device) -> Histories:
@@ -92,4 +106,5 @@ def step_row(recipe: Recipe, histories: Histories) -> str:
     ours, theirs = (1e3 * median(sample for each in side for sample in each.seconds) for side in both)
     peaks = [f"{max(each.peak_bytes or 0 for each in side) / 2**30:.2f} GiB" for side in both]
     work = f"{both[0][0].parameters / 1e6:.1f}M parameters, {recipe.case.batch} x {recipe.case.length} tokens"
+    work += ", packed" * ("packed" in recipe.case.options)
     return f"| {work} | {ours:.1f} ms | {theirs:.1f} ms | {theirs / ours:.2f}x | {' | '.join(peaks)} |"

@@ -19,6 +19,7 @@ from mambatile_suites.training.sides import Side
 
 RAMP = 20  # steps in which the learning rate rises
 UNMEASURED = 2  # first steps, which compile, tune and allocate
+SEQUENCE = 700  # tokens, in a packed row
 CONVOLUTION_WIDTH = 4  # Transformers' default
 
 
@@ -51,13 +52,15 @@ def train(recipe: Recipe, side: Side, steps: int, seed: int, device: torch.devic
     optimizer = torch.optim.AdamW(model.parameters(), recipe.learning_rate, (0.9, 0.95), fused=on_gpu)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(1, (step + 1) / RAMP) * (1 - step / steps))
     history, batches = History(model.num_parameters()), task.batches(case.batch, case.length, recipe.vocabulary, seed)
-    with side(model):
+    seq_idx = (torch.arange(case.length, device=device) // SEQUENCE).int().repeat(case.batch, 1)
+    packing = {"seq_idx": seq_idx} if "packed" in case.options else {}
+    with side(model, case):
         for step in range(steps):
             tokens = next(batches).to(device)
             if on_gpu and step == UNMEASURED:
                 torch.cuda.reset_peak_memory_stats(device)
             start = time.perf_counter()
-            history.losses.append(_step(model, optimizer, tokens))
+            history.losses.append(_step(model, optimizer, tokens, packing))
             if step >= UNMEASURED:
                 history.seconds.append(time.perf_counter() - start)
             if not step:
@@ -67,10 +70,10 @@ def train(recipe: Recipe, side: Side, steps: int, seed: int, device: torch.devic
     return history
 
 
-def _step(model: Any, optimizer: torch.optim.Optimizer, tokens: Tensor) -> float:
+def _step(model: Any, optimizer: torch.optim.Optimizer, tokens: Tensor, packing: dict[str, Tensor]) -> float:
     optimizer.zero_grad()
     with torch.autocast(tokens.device.type, torch.bfloat16, enabled=tokens.is_cuda):
-        loss = model(tokens, labels=tokens, use_cache=False).loss
+        loss = model(tokens, labels=tokens, use_cache=False, **packing).loss
     loss.backward()
     torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     optimizer.step()

@@ -178,7 +178,9 @@ def test_what_the_shortcut_would_miss_trains_part_by_part(what):
         if what == "hook":
             layer.mixer.out_proj.register_forward_hook(lambda _, __, out: 2 * out)
     batch = padded_batch("cpu", 12) if what == "padding" else whole_rows("cpu", 12)
-    assert assert_trains_alike(model, batch, TOLERANCE["torch"]) == Counter(conv=2, scan=2, norm=2)
+    assert assert_trains_alike(model, batch, TOLERANCE["torch"]) == Counter(
+        conv=2 * (what != "activation"), scan=2, norm=2
+    )
 
 
 @pytest.mark.parametrize("place", PLACES)
