@@ -14,9 +14,9 @@ from mambatile.runtime.launch import Gpu, gpu_of, run
 
 # The winners of a search on an H100 in 16 bits, forward and backward. `small` is channel-last too.
 WINNERS = {
-    "last": (Config(512, 1, 8, 6), Config(256, 1, 16, 4, 8)),
-    "small": (Config(256, 1, 8, 8), Config(128, 1, 8, 8, 2)),
-    "packed": (Config(256, 1, 8, 8), Config(128, 1, 16, 6, 8)),
+    "last": (Config(512, 1, 8, 6), Config(128, 1, 16, 8, 4)),
+    "small": (Config(256, 1, 4, 8), Config(128, 1, 8, 8, 1)),
+    "packed": (Config(512, 1, 8, 5), Config(256, 1, 16, 3, 16)),
     "first": (Config(2, 128, 8, 10), Config(1, 128, 8, 8, 4)),
 }
 SMALL = 2**14  # elements for each SM
