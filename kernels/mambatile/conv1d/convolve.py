@@ -24,7 +24,12 @@ def convolve(
     channel, first = strips.channels_of(tile, W), strips.starts(span, S, T)
     taps, offset = strips.taps_of(weight, tile, W, K), read(bias, (channel,), True) if BIAS else 0.0
     before, token = run_of(first - HALO, HALO), run_of(first, T)
-    values = split(earlier(x, initial, batch, channel, before, INITIAL)) + split(read(x, (batch, channel, token), True))
+    halo = (
+        earlier(x, initial, batch, channel, before, True)
+        if INITIAL and span == 0
+        else read(x, (batch, channel, before), True)
+    )
+    values = split(halo) + split(read(x, (batch, channel, token), True))
     labels = strips.labels_at(seq_idx, batch, before) + strips.labels_at(seq_idx, batch, token) if PACKED else ()
 
     out: Columns = ()
@@ -35,9 +40,10 @@ def convolve(
     write(y, (batch, channel, token), strips.joined(out), True)
 
     if FINAL and span == 0:
-        for place in ct.static_iter(range(K - 1)):
-            last = ct.full((1, 1, 1), x.shape[2] - (K - 1) + place, ct.int32)
-            write(final, (batch, channel, place), earlier(x, initial, batch, channel, last, INITIAL), True)
+        last = run_of(ct.full((1, 1, 1), x.shape[2] - HALO, ct.int32), HALO)
+        write(
+            final, (batch, channel, last - x.shape[2] + K - 1), earlier(x, initial, batch, channel, last, INITIAL), True
+        )
 
 
 def launch(problem: ConvProblem, y: Tensor, final: Tensor | None, shape: Shape, config: Config) -> Launch:
@@ -46,4 +52,9 @@ def launch(problem: ConvProblem, y: Tensor, final: Tensor | None, shape: Shape, 
     given = [ABSENT if each is None else each for each in optional]
     blocks, sizes = strips.tiling(shape, config, 1)
     options = (shape.channel_last, *[each is not None for each in optional], has_silu)
-    return Launch(convolve, (blocks,), (x, weight, *given[:3], y, given[3], *sizes, *options), config.occupancy)
+    return Launch(
+        convolve,
+        (blocks,),
+        (x, strips.flat_if_whole(weight), *given[:3], y, given[3], *sizes, *options),
+        config.occupancy,
+    )

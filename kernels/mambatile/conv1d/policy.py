@@ -12,12 +12,13 @@ from mambatile.conv1d.strips import THREADS, Config
 from mambatile.runtime.arguments import next_power_of_2
 from mambatile.runtime.launch import Gpu, gpu_of, run
 
-# The winners of a search on an H100 in 16 bits, forward and backward. `small` is channel-last too.
+# The winners of a search on an H100 in 16 bits, forward and backward, by `kind_of`.
 WINNERS = {
-    "last": (Config(512, 1, 8, 6), Config(128, 1, 16, 8, 4)),
-    "small": (Config(256, 1, 4, 8), Config(128, 1, 8, 8, 1)),
-    "packed": (Config(512, 1, 8, 5), Config(256, 1, 16, 3, 16)),
-    "first": (Config(2, 128, 8, 10), Config(1, 128, 8, 8, 4)),
+    "last": (Config(512, 1, 8, 6), Config(256, 1, 8, 5, 16)),
+    "small last": (Config(256, 1, 4, 8), Config(128, 1, 8, 8, 1)),
+    "packed": (Config(512, 1, 8, 5), Config(256, 1, 8, 4, 16)),
+    "first": (Config(1, 512, 8, 6), Config(1, 128, 8, 8, 4)),
+    "small first": (Config(2, 128, 8, 10), Config(4, 32, 8, 8, 2)),
 }
 SMALL = 2**14  # elements for each SM
 WAVES = 2  # of blocks, which more laps may not reduce a launch below
@@ -71,11 +72,10 @@ def built_in(shape: Shape, gpu: Gpu, is_backward: bool) -> Config:
 
 
 def kind_of(shape: Shape, gpu: Gpu) -> str:
-    if not shape.channel_last:
-        return "first"
-    if shape.packed:
+    if shape.channel_last and shape.packed:
         return "packed"
-    return "small" if shape.batch * shape.dim * shape.length <= SMALL * gpu.multiprocessors else "last"
+    is_small = shape.batch * shape.dim * shape.length <= SMALL * gpu.multiprocessors
+    return "small " * is_small + ("last" if shape.channel_last else "first")
 
 
 def for_update(problem: UpdateProblem, gpu: Gpu) -> update.Config:

@@ -7,6 +7,7 @@ along the tokens only renames registers.
 from typing import NamedTuple
 
 import cuda.tile as ct
+from torch import Tensor
 
 from mambatile.conv1d.problem import Shape
 from mambatile.runtime.arguments import next_power_of_2
@@ -79,19 +80,29 @@ def earlier(x: ct.Array, initial: ct.Array, batch: int, channel: ct.Tile, token:
 
 
 def taps_of(weight: ct.Array, tile: int, W: int, K: int) -> Columns:
-    """By lag: the first is the weight of a token itself.
+    """By lag: the first is the weight of a token itself. `weight` comes from `flat_if_whole`.
 
-    Each thread gathers its own channels' one by one. One gather would spread them otherwise, through shared memory.
+    Each thread gathers its own channels'. One gather would spread them otherwise, through shared memory.
     """
     each = max(1, W // THREADS)
     first = tile * W + ct.arange(W // each, dtype=ct.int32)[:, None, None] * each
+    own: Columns = ()  # by channel, and then as in memory
+    if weight.ndim == 1:
+        at_once = min(each * K, 4 if weight.dtype == ct.float32 else 8)
+        for start in ct.static_iter(range(0, each * K, at_once)):
+            own += split(read(weight, (run_of(first * K + start, at_once),), True))
+    else:
+        for place in ct.static_iter(range(each * K)):
+            own += (read(weight, (first + place // K, place % K), True),)
     taps: Columns = ()
     for lag in ct.static_iter(range(K)):
-        own: Columns = ()
-        for channel in ct.static_iter(range(each)):
-            own += (read(weight, (first + channel, K - 1 - lag), True),)
-        taps += (joined(own).reshape((W, 1, 1)),)
+        taps += (joined(own[K - 1 - lag :: K]).reshape((W, 1, 1)),)
     return taps
+
+
+def flat_if_whole(weight: Tensor) -> Tensor:
+    """Return it as one row where that gives vector loads. cuTile cannot know that rows so short are aligned."""
+    return weight.view(-1) if weight.shape[1] in (2, 4) and weight.is_contiguous() else weight
 
 
 def labels_at(seq_idx: ct.Array, batch: int, token: ct.Tile) -> Columns:

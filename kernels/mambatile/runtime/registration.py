@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import Context, copy_context
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 from weakref import WeakKeyDictionary
 
 import torch
@@ -129,13 +129,13 @@ class Differentiable:
             return self._backward(ctx, result_gradients, partial(self._backward_operator, ctx.receipt))
 
         tensors = f"({', '.join(['Tensor'] * (derivative.results + derivative.kept + 1))})"
-        self._operator: Any = define(
+        self._operator = define(
             name, arguments, tensors, run_with_receipt, lambda *each: (*fake(*each), _new_receipt(each[0]))
         )
         schema = f"Tensor receipt, Tensor?[] result_gradients, int[] wanted, {arguments}"
         self._backward_operator = define(f"{name}_backward", schema, "Tensor[]", run_backward, fake_backward)
         never_differentiate(self._backward_operator)
-        torch.library.register_autograd(self._operator, backward, setup_context=save, lib=_library)
+        torch.library.register_autograd(cast("Any", self._operator), backward, setup_context=save, lib=_library)
         methods = {"forward": staticmethod(self._eager_forward), "backward": staticmethod(self._eager_backward)}
         # `eagerly(compute, *arguments)` records a call without the dispatcher, which would triple its host time.
         self.eagerly: Function = type(name, (torch.autograd.Function,), methods).apply  # type: ignore[attr-defined]

@@ -52,7 +52,7 @@ class Replay:
         self._results = [places[id(each)] for each in results]
 
     def run(self, inputs: Sequence[Tensor | None], device: torch.device) -> list[Tensor]:
-        values = [*inputs, *self._rest]
+        values: list[Any] = [*inputs, *self._rest]
         launch.run(self._launches(values, device), device)
         return [values[place] for place in self._results]
 

@@ -12,7 +12,8 @@ Two kernels find these before the matmuls start, so that no loop has a reduction
 2^-28 of its bound. In the other dtypes every unit is None.
 """
 
-from typing import NamedTuple
+import math
+from typing import NamedTuple, TypeAlias
 
 import cuda.tile as ct
 import torch
@@ -29,7 +30,7 @@ WEIGHTED, MIXING, GAIN = range(3)  # two units, and a bound
 LEAST_BOUND = 2.0**-36  # so that no state overflows float32 in the unit of a chunk of zeros
 LARGEST = 65504.0  # for which an infinity counts, so that it spoils no other channel's unit
 EXPONENT = 0x7F800000
-Unit = ct.Tile | None  # [1, 1]
+Unit: TypeAlias = "ct.Tile | None"  # [1, 1]
 
 
 def unit_for(bound: ct.Tile) -> ct.Tile:
@@ -46,7 +47,8 @@ def over(tile: ct.Tile, unit: Unit) -> ct.Tile:
 
 
 def largest(tile: ct.Tile) -> ct.Tile:
-    return ct.max(ct.abs(tile), keepdims=True)
+    """[1, 1]: of its finite sizes."""
+    return ct.max(ct.where(ct.abs(tile) < math.inf, ct.abs(tile), 0.0), keepdims=True)
 
 
 def lanes_of(array: ct.Array, row: int, head: int, latency: int) -> ct.Tile:
@@ -71,11 +73,11 @@ def stored_unit(units: ct.Array, states: ct.Array, row: int, head: int, latency:
 
 
 def largest_of_head(states: ct.Array, batch: int, head: int, P: int, N: int) -> ct.Tile:
-    found = ct.zeros((P, N), ct.float32)
+    found = ct.zeros((1, 1), ct.float32)
     for p in range(ct.cdiv(states.shape[2], P)):
         for n in range(ct.cdiv(states.shape[3], N)):
-            found = ct.maximum(found, ct.abs(state_at(states, (batch, head, p, n), P, N)))
-    return largest(found)
+            found = ct.maximum(found, largest(state_at(states, (batch, head, p, n), P, N)))
+    return found
 
 
 @ct.kernel

@@ -10,7 +10,7 @@ from typing import Any, cast
 
 import torch
 
-from mambatile.runtime import activations, toolchain
+from mambatile.runtime import activations, streaming, toolchain
 from mambatile.runtime.launch import Gpu
 from mambatile.runtime.scoped import setting
 from mambatile.runtime.tuning.choice import tuned_configuration
@@ -74,7 +74,7 @@ class BackendCandidates:
         return asdict(policy.built_in(self.backend, shape, gpu))
 
     def sources(self) -> list[Path]:
-        return [*sorted(Path(__file__).parent.rglob("*.py")), Path(activations.__file__)]
+        return [*sorted(Path(__file__).parent.rglob("*.py")), Path(activations.__file__), Path(streaming.__file__)]
 
     def searchable(self) -> Space:
         return cast("Space", resolve_name("mambatile.ssd.tuning.spaces:SPACES")[self.backend])

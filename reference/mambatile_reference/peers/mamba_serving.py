@@ -42,8 +42,8 @@ def operators() -> Operators:
     scan, step = original("ssd_combined", "mamba_chunk_scan_combined"), original(*["selective_state_update"] * 2)
     if triton_interpreter.is_needed():
         return Operators(scan, step, original("layernorm_gated", "rms_norm_ref"))
-    convolutions = map(causal_conv1d.original, ("causal_conv1d_fn", "causal_conv1d_update"))
-    return Operators(scan, step, original("layernorm_gated", "rmsnorm_fn"), *convolutions, layer)
+    conv, update = map(causal_conv1d.original, ("causal_conv1d_fn", "causal_conv1d_update"))
+    return Operators(scan, step, original("layernorm_gated", "rmsnorm_fn"), conv, update, layer)
 
 
 @cache

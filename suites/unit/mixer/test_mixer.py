@@ -11,8 +11,9 @@ from serving import PLACES, on
 
 from mambatile import mamba_split_conv1d_scan_combined as mixer
 from mambatile.integrations.patching import OURS, mixer_on
-from mambatile.mixer.convolution import convolve
+from mambatile_reference import layer as reference
 from mambatile_reference.peers import MAMBA_SSM, mamba, mamba_serving, triton_interpreter
+from mambatile_suites import testing
 
 HEADS, HEADDIM, DSTATE, LENGTH = 4, 8, 16, 21
 VARIANTS = ["", "norm first groups project", "norm groups mlp packed project bias init", "mlp wideD linear limit init"]
@@ -78,7 +79,7 @@ def test_the_signature_and_the_values_are_mamba_ssms(variant):
     defaults = [
         [(each.name, each.default) for each in inspect.signature(f).parameters.values()] for f in (mixer, theirs)
     ]
-    assert defaults[0] == defaults[1]
+    assert defaults[0] == [*defaults[1], ("state_dtype", None)]
 
     def convolution(x, weight, bias, seq_idx, _initial, _final, activation):
         return exact_convolution(x.mT, weight, bias, seq_idx, activation).float().mT
@@ -93,21 +94,6 @@ def test_the_signature_and_the_values_are_mamba_ssms(variant):
         expected = theirs(**inputs)
     for ours, other in zip(mixer(**inputs), expected, strict=True):
         assert_near(ours, other, TOLERANCE["torch"])
-
-
-@pytest.mark.parametrize("width", [1, 2, 7])
-@pytest.mark.parametrize("owners", [None, [5], [0, 1, 0, 0, -1, -1]])
-def test_the_convolution_of_any_width_sees_one_run_of_seq_idx(owners, width):
-    torch.manual_seed(0)
-    seq_idx = owners and torch.tensor([owners])
-    arguments = (torch.randn(1, len(owners or "abc"), 5), torch.randn(5, width), torch.randn(5), seq_idx, "swish")
-    torch.testing.assert_close(convolve(*arguments), exact_convolution(*arguments).float())
-
-
-def test_nan_stays_inside_its_sequence_in_the_convolution():
-    x = torch.tensor([1.0, math.nan, 2.0, 3.0])[None, :, None]
-    y = convolve(x, torch.ones(1, 4), None, torch.tensor([[0, 0, 1, 1]]), None)
-    torch.testing.assert_close(y.flatten(), torch.tensor([1.0, math.nan, 2.0, 5.0]), equal_nan=True)
 
 
 @pytest.mark.parametrize("place", ["torch", PLACES[-1]])
@@ -141,9 +127,63 @@ def test_an_empty_sequence_keeps_its_state(variant):
     assert torch.equal(states, inputs["initial_states"])
 
 
-def test_it_compiles_as_one_graph():
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("variant", VARIANTS[2:])
+def test_it_compiles_as_one_graph_with_its_backward_pass(variant, place):
+    with on(place) as device:
+        inputs, compiled = inputs_of(variant, device), torch.compile(mixer, fullgraph=True, backend="aot_eager")
+        torch.testing.assert_close(with_gradients(compiled, inputs), with_gradients(mixer, inputs))
+
+
+@pytest.mark.parametrize("place", PLACES[1:])
+@pytest.mark.parametrize("variant", ["", "norm", "project mlp", "norm packed project"])
+def test_it_keeps_no_more_than_the_scans_output_besides_its_inputs(variant, place):
+    saved = []
+    with on(place) as device, torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+        inputs = inputs_of(variant, device)
+        inputs["zxbcdt"].requires_grad_()
+        mixer(**inputs).add_(1)  # its result is no view
+    kept = [each.untyped_storage().nbytes() for each in saved if not any(each is one for one in inputs.values())]
+    assert kept == [2 * LENGTH * HEADS * HEADDIM * 4] * bool(variant)
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_gradients_under_autocast_and_from_the_states_alone(place):
+    with on(place) as device:
+        inputs = inputs_of(VARIANTS[2], device)
+        leaves = [inputs[name].requires_grad_() for name in ("zxbcdt", "outproj_weight", "outproj_bias")]
+        with torch.autocast(torch.device(device).type, torch.bfloat16):
+            out, states = mixer(**inputs, return_final_states=True, state_dtype=torch.float16)
+        found = [
+            *torch.autograd.grad(out.sum(), leaves, retain_graph=True),
+            *torch.autograd.grad(states.sum(), leaves[0]),
+        ]
+    assert (out.dtype, states.dtype) == (torch.bfloat16, torch.float16)
+    out, states = exact_mixer(**inputs)
+    exact = [*torch.autograd.grad(out.sum(), leaves, retain_graph=True), *torch.autograd.grad(states.sum(), leaves[0])]
+    for ours, other in zip(found, exact, strict=True):
+        assert_near(ours, other, 2 * torch.finfo(torch.bfloat16).eps)
+
+
+def test_the_float64_reference_is_that_composition_also_row_by_row(monkeypatch):
+    monkeypatch.setattr(reference, "LARGE", 0)
     inputs = inputs_of(VARIANTS[2])
-    torch.testing.assert_close(torch.compile(mixer, fullgraph=True, backend="eager")(**inputs), mixer(**inputs))
+    torch.testing.assert_close(with_gradients(reference.layer, inputs), with_gradients(exact_mixer, inputs))
+
+
+@pytest.mark.parametrize(
+    ("changes", "case"),
+    [
+        ({"seq_idx": None}, "layer-b1-l70-h2-n16-bf16-norm-packed"),
+        ({"norm_before_gate": True}, "layer-b1-l70-h2-n16-bf16-norm"),
+        ({"rmsnorm_eps": 0.2}, "layer-b1-l70-h2-n16-bf16-norm-bigeps"),
+        ({"dt_limit": (0.0, math.inf)}, "layergrad-b1-l70-h2-n16-bf16-norm-limit"),
+    ],
+)
+def test_the_check_catches_a_planted_fault(changes, case):
+    testing.assert_equivalent(mixer, case)
+    with pytest.raises(AssertionError, match=r"is wrong|relative L2"):
+        testing.assert_equivalent(lambda **inputs: mixer(**inputs | changes), case)
 
 
 @pytest.mark.parametrize(
@@ -161,6 +201,7 @@ def test_it_compiles_as_one_graph():
         ({"headdim": None}, ValueError, "headdim is None"),
         ({"ngroups": 3}, ValueError, "ngroups is 3; it must be a divisor of D's 4 heads"),
         ({"A": torch.ones(3)}, ValueError, r"A has shape \(3,\)"),
+        ({"state_dtype": torch.int32}, TypeError, "state_dtype is torch.int32"),
         ({"activation": "relu"}, ValueError, "activation is 'relu'"),
         ({"seq_idx": torch.zeros(1, 21).int()}, ValueError, r"seq_idx has shape \(1, 21\)"),
         ({"rmsnorm_weight": torch.ones(8)}, ValueError, r"rmsnorm_weight has shape \(8,\); it must be \(dim=32\)"),

@@ -21,7 +21,10 @@ SCAN = "b2-l{}-h2-p16-n16-c64-fp32-slow-D-z-bias-softplus-init"
 PACKED = "b1-l{}-h2-p16-n16-c64-fp32-slow-D-packed-varlen"
 STEP = "step-b{}-h4-g2-p8-n16-bf16-D-z-bias-softplus-pool"
 NORM = "norm-r{}-g3-w16-fp32-z-bias"
-EVERY = [SCAN, PACKED, STEP, NORM]
+CONV = "conv-b2-l{}-d8-fp32-bias-silu-init-final"
+CONV_STEP = "convstep-b{}-d8-bf16-bias-silu-ring-pool"
+LAYER = "layer-b1-l{}-h2-p8-n8-fp32-norm-proj-final"
+EVERY = [SCAN, PACKED, STEP, NORM, CONV, CONV_STEP, LAYER]
 GRADIENTS = registry.load("grad")
 
 

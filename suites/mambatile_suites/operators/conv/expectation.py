@@ -58,7 +58,7 @@ def slabs(inputs: Inputs) -> Iterator[tuple[int, Inputs]]:
 
 def before_activation(arguments: Inputs) -> tuple[Tensor, Tensor]:
     """Return the sums, and those of the terms' sizes."""
-    linear = arguments | {"activation": None, "return_final_states": False}
+    linear: Inputs = arguments | {"activation": None, "return_final_states": False}
     return convolution(**linear), convolution(**linear | {n: linear[n].abs() for n in SIGNED if n in linear})
 
 
@@ -75,7 +75,7 @@ class ConvExpectation:
         if inputs.get("return_final_states"):
             x, width = inputs["x"], inputs["weight"].shape[1]
             last = convolution(**inputs | {"x": x[..., -width:]})[1]
-            self._final = last.to(x.dtype).to(inputs.get("final_states_out", x).dtype)
+            self._final = last.to(x.dtype).to(inputs["final_states_out" if "final_states_out" in inputs else "x"].dtype)
 
     def judge(self, result: Any, tf32: bool, other: Any = None, widen: float = 1) -> Judgement:
         y, *written = result

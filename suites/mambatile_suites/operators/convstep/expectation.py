@@ -23,7 +23,8 @@ class ConvStepExpectation:
     """The state holds copies, and must be exact."""
 
     def __init__(self, inputs: Inputs) -> None:
-        self._x, linear = inputs["x"], inputs | {"activation": None}
+        linear: Inputs = inputs | {"activation": None}
+        self._x = inputs["x"]
         self._rows = inputs.get("conv_state_indices", torch.zeros(len(self._x), device=self._x.device)) >= 0
         (exact, pool), sums = update(**inputs), update(**linear)[0]
         terms = update(**linear | {name: inputs[name].abs() for name in SIGNED if name in inputs})[0]

@@ -12,7 +12,7 @@ from mambatile_suites.core.inputs import Inputs
 from mambatile_suites.core.sensitivity import Results, SensitivityExpectation
 from mambatile_suites.operators.layer.case import LayerGradCase
 
-HARNESS = Harness(namedtuple("Gradients", [*LayerGradCase.DIFFERENTIABLE, "results"]), ("dout", "dfinal"))
+HARNESS: Harness[Any] = Harness(namedtuple("Gradients", [*LayerGradCase.DIFFERENTIABLE, "results"]), ("dout", "dfinal"))
 
 
 def _named(result: Any) -> Results:
