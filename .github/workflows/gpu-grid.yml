@@ -40,8 +40,10 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        # normgrad has too few cases to split.
-        shard: ${{ fromJSON(inputs.grid != 'normgrad' && vars.GPU_SHARDS || '[1]') }}
+        # These grids have too few cases to split.
+        shard: >-
+          ${{ fromJSON(!contains(fromJSON('["convstep", "dtypes", "layer", "layergrad", "normgrad"]'), inputs.grid) &&
+          vars.GPU_SHARDS || '[1]') }}
     runs-on: [self-hosted, linux, "${{ vars.GPU_RUNNER }}"]
     timeout-minutes: 120
     permissions:
@@ -60,6 +62,7 @@ jobs:
           command: nox -s run --envdir "${{ runner.tool_cache }}/mambatile" --
           arguments: >-
             --stack "${{ inputs.stack }}" --require-gpu --wait-for-gpu --grid "${{ inputs.grid }}"
+            ${{ vars.GPU_CONV1D && '--with causal-conv1d==1.7.0' || '' }}
             --shard ${{ matrix.shard }}/${{ strategy.job-total }} ${{ inputs.confirm && '--confirm' || '' }}
             ${{ inputs.check == 'none' && '--no-check' || '' }}
             ${{ inputs.check == 'whole' && format('--examples 100 --seed {0}', github.run_number) || '' }}

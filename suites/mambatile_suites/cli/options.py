@@ -18,7 +18,7 @@ Grid = Annotated[
     str | None,
     typer.Option(
         metavar="NAME|FILE",
-        help="quick, published, models, options, grad, step, norm, normgrad, smoke, or your own FILE.toml.",
+        help="quick, published, models, options, dtypes, smoke, an operator's name, or your own FILE.toml.",
         show_default="the project's, or the operator's own",
     ),
 ]
@@ -64,7 +64,7 @@ Operators = Annotated[
     typer.Option(
         "--operator",
         metavar="NAME",
-        help="scan, grad, step, norm, normgrad, a project's own or module:OBJECT. Repeatable.",
+        help="scan, grad, step, norm, conv, convstep, layer, NAMEgrad, yours or module:OBJECT. Repeatable.",
         show_default="each implementation's own",
     ),
 ]

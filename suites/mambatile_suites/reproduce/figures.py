@@ -7,9 +7,11 @@
 import re
 import textwrap
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
 
+from mambatile_reference.peers import CAUSAL_CONV1D
 from mambatile_suites.core.claim import ANNOUNCED
 from mambatile_suites.gate.baselines import SHIPPED
 from mambatile_suites.gate.drift import copy_bandwidth
@@ -37,12 +39,20 @@ from mambatile_suites.reproduce.verdict import differing, tally
 OPERATORS = SHIPPED / "nvidia-h100-80gb-hbm3/torch2.11"  # the baselines of the grids that no reproduction has
 # The README's rows for those: a grid, and which of its cases count.
 ROWS: dict[str, tuple[str, Callable[[str], bool]]] = {
+    "The scan in float16": ("dtypes", lambda case: "fp16" in case),
+    "The scan in float32": ("dtypes", lambda case: "fp32" in case),
     "The scan, forward and backward": ("grad", lambda case: True),
+    "A whole layer": ("layer", lambda case: True),
+    "A whole layer, forward and backward": ("layergrad", lambda case: True),
     "The decode step": ("step", lambda case: True),
     "The gated norm": ("norm", lambda case: "z" in case.split("-")),
     "The norm without a gate": ("norm", lambda case: "z" not in case.split("-")),
     "The norm, forward and backward": ("normgrad", lambda case: True),
+    "The convolution": ("conv", lambda case: True),
+    "The convolution, forward and backward": ("convgrad", lambda case: True),
+    "The convolution's decode step": ("convstep", lambda case: True),
 }
+RIVALS = {peer: NAMES[peer] for peer in PEERS} | {CAUSAL_CONV1D.name: CAUSAL_CONV1D.distribution}
 BLOCK = re.compile(r"(<!-- figures: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
@@ -70,15 +80,20 @@ def headlines() -> str:
         ],
     }
     rows = [
-        [title, *(f"{times(each.mean)} ({len(each.points)})" if each else NONE for each in gains), _triton(chunks)]
+        [
+            title,
+            *(f"{times(each.mean)} ({len(each.points)})" if each else NONE for each in gains),
+            NONE,
+            _triton(chunks),
+        ]
         for title, gains in scan.items()
     ]
     for title, (name, counts) in ROWS.items():
         run = read_run(OPERATORS / f"{name}.json")
         ratios = {each.rival: [each.by_case[case] for case in filter(counts, each.by_case)] for each in speedups(run)}
         cells = {peer: f"{times(geometric_mean(each))} ({len(each)})" for peer, each in ratios.items()}
-        rows.append([title, *(cells.get(peer, NONE) for peer in PEERS), _triton(run)])
-    return grid(Table("", ["Speed-up over", *(NAMES[peer] for peer in PEERS), "Triton's version"], "lrrr", rows))
+        rows.append([title, *(cells.get(peer, NONE) for peer in RIVALS), _triton(run)])
+    return grid(Table("", ["Speed-up over", *RIVALS.values(), "Triton's version"], "lrrrr", rows))
 
 
 def points(name: str) -> str:
@@ -95,15 +110,27 @@ def points(name: str) -> str:
         peers = [over(ours, measured[each.rival].get(case)) for each in rivals]
         rows.append([case, f"{device_time(ours) * 1e6:.1f}", *peers, f"{share:.0%}"])
     rows.append(["Geometric mean", "", *(times(each.mean) for each in rivals), ""])
-    columns = ["Case", "µs", *(f"Over {NAMES.get(each.rival, each.rival)}" for each in rivals), "Of a copy"]
+    columns = ["Case", "µs", *(f"Over {RIVALS.get(each.rival, each.rival)}" for each in rivals), "Of a copy"]
     footnote = f"\n\n\\{NEAREST}" * any(each.nearest for each in rivals)
     return grid(Table("", columns, "n" + "r" * (len(columns) - 1), rows)) + footnote
+
+
+def memory(name: str) -> str:
+    """Return what each side of a stored grid keeps for its backward pass, and its peak, in MiB."""
+    measured = by_impl(read_run(OPERATORS / f"{name}.json"))
+    sides = [[each.details for each in (ours, measured[MAMBA_SSM][case])] for case, ours in measured[AUTO].items()]
+    rows = [
+        [case, *(f"{(getattr(each, what) or 0) / 2**20:.0f}" for what in ("kept_bytes", "peak_bytes") for each in both)]
+        for case, both in zip(measured[AUTO], sides, strict=True)
+    ]
+    return grid(Table("", ["Case", "MiB kept", "By mamba_ssm", "Peak MiB", "mamba_ssm's"], "nrrrr", rows))
 
 
 def filled(page: str) -> str:
     def block(found: re.Match[str]) -> str:
         start, name, end = found.groups()
-        text = claim() if name == "claim" else headlines() if name == "headlines" else points(name)
+        named = {"claim": claim, "headlines": headlines, "memory": partial(memory, "layergrad")}
+        text = named[name]() if name in named else points(name)
         return f"{start}\n{text}\n\n{end}"
 
     return BLOCK.sub(block, page)

@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
 from statistics import geometric_mean
 
@@ -16,11 +17,13 @@ from mambatile_suites.core.grids import select
 from mambatile_suites.core.status import Status
 from mambatile_suites.gate.acceptance import objections
 from mambatile_suites.gate.changes import Change
+from mambatile_suites.gate.model import Skip
 from mambatile_suites.gate.runfile import read_run
 from mambatile_suites.gate.verdict import judge
 from mambatile_suites.operators.scan.case import Case
 from mambatile_suites.operators.scan.inputs import shape_of
 from mambatile_suites.report import speed
+from mambatile_suites.report.tables import gaps
 from mambatile_suites.reproduce import figures
 from mambatile_suites.reproduce.evidence import PARTS, read_evidence, stored_folder
 from mambatile_suites.reproduce.verdict import conclude, differing
@@ -40,16 +43,18 @@ def against_base(name):
     return judge(read_run(RUNS / f"{name}.json"), read_run(RUNS / "base.json"))
 
 
-@pytest.mark.parametrize("grid", ["quick", "published", "models", "options", *registry.names()[1:]])
-def test_a_baseline_has_ours_and_mamba_ssm_on_its_whole_grid_and_could_be_accepted(grid):
+@pytest.mark.parametrize("grid", ["quick", "published", "models", "options", "dtypes", *registry.names()[1:]])
+def test_a_baseline_has_ours_and_its_peer_on_its_whole_grid_and_could_be_accepted(grid):
     baseline = read_run(STORED / f"{grid}.json")
-    for impl in ("mambatile", "mamba_ssm"):
+    for impl in ("mambatile", "causal_conv1d" if "conv" in grid else "mamba_ssm"):
         assert set(speed.by_impl(baseline)[impl]) == {case.name for case in select(grid)}
-    assert {(skip.impl, skip.kind) for skip in baseline.header.skipped} <= {("tilegym", "unsupported")}
+    assert {(skip.impl, skip.kind) for skip in baseline.header.skipped} <= {
+        ("tilegym", "unavailable" if grid == "dtypes" else "unsupported")
+    }
     assert list(objections(baseline, 0.03)) == []
 
 
-@pytest.mark.parametrize("grid", ["quick", "published", "models", "options", "ablation"])
+@pytest.mark.parametrize("grid", ["quick", "published", "models", "options", "dtypes", "ablation"])
 def test_a_baseline_was_measured_with_todays_policy(grid):
     pytest.importorskip("cuda.tile")
     from mambatile.ssd.tuning.spaces import SPACES
@@ -68,6 +73,16 @@ def test_so_was_that_of_the_gradients():
     ours = speed.by_impl(read_run(STORED / "grad.json"))["mambatile"]
     for case in select("grad"):
         assert Config.from_dict(ours[case.name].details.configuration) == built_in(shape_of(case), H100), case.name
+
+
+def test_a_run_without_causal_conv1d_says_so_and_is_gated_all_the_same():
+    base = read_run(STORED / "conv.json")
+    skips = [Skip(each.impl, each.case, "unavailable", "not installed") for each in base.measurements[1::2]]
+    assert {skip.impl for skip in skips} == {"causal_conv1d"}
+    run = replace(base, header=replace(base.header, skipped=skips), measurements=base.measurements[::2])
+    verdict = judge(run, base)
+    assert (verdict.status, {row.outcome for row in verdict.rows if row.gated}) == (Status.PASSED, {"same"})
+    assert gaps(run)[0][0] == "causal_conv1d, unavailable: not installed"
 
 
 def test_the_stored_reproduction_is_whole_and_its_second_run_agrees(evidence):

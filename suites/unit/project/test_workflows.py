@@ -50,7 +50,8 @@ def test_each_night_gates_every_stored_grid_and_one_proposal_can_store_them_all(
     [nightly] = re.findall(r"grid: \[(.*)\]", WORKFLOWS["nightly.yml"])
     [proposed] = re.findall(r"'(\[\"quick.*\])'", WORKFLOWS["baseline.yml"])
     assert set(nightly.split(", ")) == set(ast.literal_eval(proposed)) == stored
-    assert {grid for grid in stored if len(select(grid)) < 9} == {"normgrad"}  # docs/ci.md allows nine shards
+    [whole] = re.findall(r"contains\(fromJSON\('(.*)'\), inputs.grid", WORKFLOWS["gpu-grid.yml"])
+    assert {grid for grid in stored if len(select(grid)) < 9} == set(ast.literal_eval(whole))  # nine shards at most
 
 
 def test_no_waiting_run_of_another_commit_is_cancelled():

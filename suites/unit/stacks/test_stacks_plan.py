@@ -41,6 +41,13 @@ def test_the_default_is_the_disclosed_stack_with_the_peers_built_after_torch_and
 
 
 @linux
+def test_causal_conv1d_is_compiled_only_on_request_and_after_torch():
+    *usual, convolution, _ = plan("--with", "causal-conv1d==1.7.0").steps
+    assert (usual, convolution.requirements) == (plan().steps[:-1], ["causal-conv1d==1.7.0"])
+    assert {"--no-deps", "--no-build-isolation", "--no-cache-dir"} <= set(convolution.options)
+
+
+@linux
 def test_a_cpu_install_asks_for_no_cuda_library_but_holds_any_that_torch_brings_to_the_gpu_lock():
     lock = plan(flavour="cpu").steps[0]
     assert not any(line.startswith("nvidia-cublas") for line in lock.requirements)
