@@ -14,10 +14,10 @@ from mambatile.runtime.launch import Gpu, gpu_of, run
 
 # The winners of a search on an H100 in 16 bits, forward and backward, by `kind_of`.
 WINNERS = {
-    "last": (Config(512, 1, 8, 6), Config(256, 1, 8, 5, 16)),
-    "small last": (Config(256, 1, 4, 8), Config(128, 1, 8, 8, 1)),
-    "packed": (Config(512, 1, 8, 5), Config(256, 1, 8, 4, 16)),
-    "first": (Config(1, 512, 8, 6), Config(1, 128, 8, 8, 4)),
+    "last": (Config(512, 1, 8, 7), Config(256, 1, 8, 5, 12)),
+    "small last": (Config(256, 1, 4, 8), Config(128, 1, 8, 8, 2)),
+    "packed": (Config(512, 1, 8, 6), Config(512, 1, 4, 3, 32)),
+    "first": (Config(1, 512, 8, 7), Config(1, 128, 8, 8, 16)),
     "small first": (Config(2, 128, 8, 10), Config(4, 32, 8, 8, 2)),
 }
 SMALL = 2**14  # elements for each SM
