@@ -94,6 +94,33 @@ def test_a_buffer_for_the_final_states_joins_no_graph():
 
 
 @pytest.mark.parametrize("place", PLACES)
+def test_the_initial_states_belong_to_each_rows_own_first_sequence(place):
+    with on(place) as device:
+        x, weight, before = (normal(*sizes, device=device) for sizes in ((2, 3, 5), (3, 4), (2, 3, 3)))
+        arguments = (x, weight, None, torch.tensor([[0] * 5, [7] * 5], device=device), before)
+        torch.testing.assert_close(causal_conv1d_fn(*arguments), reference.convolution(*arguments).float())
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_the_weights_gradient_adds_up_every_row_of_a_large_batch(place):
+    with on(place) as device:
+        x, weight = normal(140, 2, 1, device=device), normal(2, 2, device=device).requires_grad_()
+        [found] = torch.autograd.grad(causal_conv1d_fn(x, weight).sum(), weight)
+    torch.testing.assert_close(found[:, 1], x.sum((0, 2)), rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("ring", [None, [2**33 + 1, 2]])
+@pytest.mark.parametrize(("tokens", "kept"), [((), 7), ((), 11), ((2,), 7), ((3,), 11)])
+def test_a_state_longer_than_the_filter_keeps_all_its_tokens(tokens, kept, ring, place):
+    with on(place) as device:
+        x, state, weight = (normal(*sizes, device=device) for sizes in ((2, 3, *tokens), (2, 3, kept), (3, 3)))
+        arguments = (x, state, weight, None, None, ring and torch.tensor(ring, device=device))
+        exact = [each.float() for each in reference.update(*arguments)]
+        torch.testing.assert_close([causal_conv1d_update(*arguments), state], exact)
+
+
+@pytest.mark.parametrize("place", PLACES)
 def test_an_index_outside_the_pool_changes_no_slot(place):
     with on(place) as device:
         pool, indices = normal(2, 3, 4, device=device), torch.tensor([-1, 2], device=device)

@@ -63,6 +63,14 @@ def test_every_argument_in_the_signature_is_varied(operator, name):
     assert {name} in differences
 
 
+@pytest.mark.parametrize("operator", registry.names())
+def test_a_case_with_other_scalars_fits_the_same_tensors(operator):
+    for case in registry.load(operator).fixed[:12]:
+        for twin in (each for each in case.with_other_scalars() if not each.flaw()):
+            one, other = (storage.tensors_of(meta_inputs(each)) for each in (case, twin))
+            assert all(one[name].shape == other[name].shape for name in one.keys() & other.keys()), twin.name
+
+
 @pytest.mark.parametrize("operator", ["scan", "grad", "step"])
 def test_each_models_head_meets_each_dtype_and_each_option(operator):
     described = registry.load(operator)

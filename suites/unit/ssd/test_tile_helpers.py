@@ -100,6 +100,7 @@ def test_operands_with_no_unit_take_the_narrowest_dtype_that_has_their_range(dty
     def note(x):
         tile = ct.load(x, (0,), (4,))
         seen.extend([tiles.exact(tile).dtype, tiles.unbounded(tile.astype(ct.float32), x).dtype])
+        assert tiles.operand(tile.astype(ct.float32), x).dtype == tiles.exact(tile).dtype
 
     with interpret():
         launch.run([launch.Launch(note, (1,), (torch.ones(4, dtype=getattr(torch, dtype)),))], torch.device("cpu"))

@@ -95,6 +95,7 @@ def walk(
     # In float16 the state is held in the unit of the last weighted x, to which the matmul adds.
     bound, held = (largest(state), ct.full((1, 1), 1.0, ct.float32)) if x.dtype == ct.float16 else (None, None)
     skip = across(tiles.skip_weights(D, head, p, P), SWAP) if SKIP else None
+    late = x.dtype == ct.float16 and not SWAP  # added before the last matmul, it crashes tileiras 13.4's scheduler
 
     number, due = next_ending(cu_seqlens, begin) if KEEP else (0, 0)
     stops = count_ended(cu_seqlens, end * L) - number if KEEP == AT_A_STOP else 0
@@ -123,11 +124,13 @@ def walk(
 
             xs = oriented(xs, SWAP)
             out = out * times(by_token(shares(values, PACKED), SWAP), over(of_state, of_mix))
-            if SKIP:
+            if SKIP and not late:
                 out = out + xs * over(skip, of_mix)
             if ADD:
                 out = out + over(oriented(rows(partial, place, L, P, LATENCY), SWAP), of_mix)
             out = times(ct.mma(operand(xs, x), mix, out) if SWAP else ct.mma(mix, operand(xs, x), out), of_mix)
+            if SKIP and late:
+                out = out + xs * skip
             if GATE:
                 out = tiles.gated(out, oriented(rows(z, place, L, P, LATENCY), SWAP))
             ct.store(y, place, oriented(out.astype(y.dtype), SWAP).reshape((1, L, 1, P)))

@@ -8,7 +8,7 @@ from typing import Any
 from mambatile import causal_conv1d_fn
 from mambatile_reference.peers import CAUSAL_CONV1D, causal_conv1d
 from mambatile_suites.core.coverage import Coverage
-from mambatile_suites.core.implementation import Function, Implementation, Role, on_both_backends
+from mambatile_suites.core.implementation import Function, Implementation, KnownFault, Role, on_both_backends
 from mambatile_suites.core.inputs import Inputs
 from mambatile_suites.core.operator import Operator
 from mambatile_suites.core.supports import Supports, supports
@@ -27,9 +27,18 @@ GRID = [
     *(f"b{batch}-l{length}-d4096-bf16-first-{MODEL}" for batch, length in ((1, 512), (4, 4096))),  # Mamba-1
     "b4-l2048-d2048-w3-fp32-first",
 ]
+THROUGH_PADDING = KnownFault(
+    CAUSAL_CONV1D.name,
+    CAUSAL_CONV1D.version,
+    "gradients flow through padding",
+    "convgrad-b1-l2-d8-w2-bf16-padded",
+    lambda case: "padded" in case.options,
+    r"The gradient of \w+ is wrong",
+    needs_gpu=True,
+)
 
 
-def implementations(function: Function, declared: Supports) -> list[Implementation]:
+def implementations(function: Function, declared: Supports, *faults: KnownFault) -> list[Implementation]:
     """Return ours, and causal-conv1d's function of the same name."""
     peer = Implementation(
         CAUSAL_CONV1D.name,
@@ -39,6 +48,7 @@ def implementations(function: Function, declared: Supports) -> list[Implementati
         needs_gpu=True,
         supports=declared,
         tf32=False,
+        known_faults=faults,
     )
     return [*on_both_backends(function), peer]
 
@@ -126,6 +136,6 @@ OPERATOR = Operator(
     HARNESS,
     make_inputs=cases.make_grad_inputs,
     expect=ConvGradExpectation,
-    implementations=implementations(causal_conv1d_fn, _peer_supports(deterministic=False)),
+    implementations=implementations(causal_conv1d_fn, _peer_supports(deterministic=False), THROUGH_PADDING),
     **_particulars(ConvGradCase, GRID),
 )

@@ -103,7 +103,7 @@ class LayerCase(NamedCase):
         if "state16" not in self.options:
             yield self.toggled("final")
         if self.groups > 1 and "init" not in self.options:
-            yield self.but(groups=1, dstate=self.groups * self.dstate)
+            yield self.but(groups=1, dstate=self.groups * self.dstate, options=self.options - {"final", "state16"})
 
 
 def make_inputs(case: LayerCase, device: torch.device) -> Inputs:

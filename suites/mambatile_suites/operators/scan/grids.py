@@ -47,6 +47,7 @@ COMPILED = {  # with the backends
     "b2-l3001-h24-n128-c256-bf16-Dp-z-bias-softplus": BOTH,  # Mamba-2 130M, at a length that no tile divides
     "b2-l2048-h8-n64-fp32-D": THREE,  # tf32 matmuls
     "b4-l16384-h8-n128-fp16-D-init": THREE,  # float16 with its scales
+    "b1-l1024-h4-n64-fp16-Dp-z": FUSED,  # an unswapped walk with those scales
     "b1-l16384-h24-n64-bf16-D-init-packed-varlen": FUSED,  # packed sequences and their states
 }
 # It has every backward kernel, and its forward pass is compiled as a case of the scan anyway.
