@@ -35,7 +35,7 @@ def test_an_infinity_in_one_channel_of_x_costs_the_others_no_accuracy(spoiler, b
 @pytest.mark.parametrize("place", KERNEL_PLACES)
 @pytest.mark.parametrize("change", ["growth", "huge state", "chunks of zeros", "tiny steps", "decay"])
 def test_the_units_follow_a_state_far_outside_float16s_range(change, backend, place):
-    with on(place) as device:
+    with on(place, multiprocessors=2 if change == "decay" else 132) as device:  # with two, one walk takes all chunks
         inputs = inputs_of("b1-l260-h2-p80-n80-fp16-none-init-dt32", device)
         if change == "growth":  # by 2^8 in 64 tokens
             inputs["A"].fill_(0.087), inputs["dt"].fill_(1), inputs["C"].mul_(2.0**-12), inputs["x"].mul_(2.0**-12)
