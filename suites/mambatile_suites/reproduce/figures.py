@@ -129,7 +129,11 @@ def memory(name: str) -> str:
 def filled(page: str) -> str:
     def block(found: re.Match[str]) -> str:
         start, name, end = found.groups()
-        named = {"claim": claim, "headlines": headlines, "memory": partial(memory, "layergrad")}
+        named: dict[str, Callable[[], str]] = {
+            "claim": claim,
+            "headlines": headlines,
+            "memory": partial(memory, "layergrad"),
+        }
         text = named[name]() if name in named else points(name)
         return f"{start}\n{text}\n\n{end}"
 

@@ -147,5 +147,5 @@ def make_grad_inputs(case: ConvGradCase, device: torch.device) -> Inputs:
     inputs: Inputs = make_inputs(case, device) | {"dy": _tokens("dy", case.length, case, device), WANTED: case.wanted}
     if not case.options.isdisjoint(FINALS):
         inputs["dfinal"] = _tokens("dfinal", case.width - 1, case, device).to(inputs["x"].dtype)
-        inputs["dfinal"] = inputs["dfinal"].to(inputs.get("final_states_out", inputs["x"]).dtype)
+        inputs["dfinal"] = inputs["dfinal"].to(inputs["final_states_out" if "finalout" in case.options else "x"].dtype)
     return inputs
