@@ -6,10 +6,11 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from mambatile.conv1d import convolve, gradients, update
-from mambatile.conv1d.problem import ConvProblem, Shape, UpdateProblem, is_channel_last, new_like
+from mambatile.conv1d import convolve, drafts, gradients, request_edges, update
+from mambatile.conv1d.problem import ConvProblem, Shape, UpdateProblem, VarlenProblem, is_channel_last, new_like
 from mambatile.conv1d.strips import THREADS, Config
-from mambatile.runtime.arguments import next_power_of_2
+from mambatile.runtime.arguments import is_same_memory, next_power_of_2
+from mambatile.runtime.drafts import PLAIN
 from mambatile.runtime.launch import Gpu, gpu_of, run
 
 # The winners of a search on an H100 in 16 bits, forward and backward, by `kind_of`.
@@ -50,10 +51,27 @@ def gradients_into(dx: Tensor, problem: ConvProblem, dy: Tensor, dfinal: Tensor 
 
 
 def advance(problem: UpdateProblem) -> Tensor:
-    x = problem.x
-    y, device = new_like(x), x.device
-    run([update.launch(problem, y, for_update(problem, gpu_of(device)))], device)
-    torch.autograd.graph.increment_version(problem.conv_state)  # so that a backward pass which saved it refuses
+    x, y, given = problem.x, problem.out, problem.drafts
+    if y is None:  # no request writes the tokens past the end of cu_seqlens
+        y = new_like(x) if given.cu_seqlens is None else new_like(x).zero_()
+    if (in_place := is_same_memory(x, y)) and problem.cache_seqlens is not None:
+        problem, in_place = problem._replace(x=x.clone()), False
+    launch = update.launch if given is PLAIN and not in_place else drafts.launch
+    run([launch(problem, y, for_update(problem, gpu_of(x.device)))], x.device)
+    # So that a backward pass which saved what they held refuses.
+    torch.autograd.graph.increment_version((given.written(problem.conv_state), y))
+    return y
+
+
+def prefill(problem: VarlenProblem) -> Tensor:
+    x, device = problem.x, problem.x.device
+    y = x.new_empty(x.shape) if problem.out is None else problem.out
+    if is_same_memory(x, y):  # a block reads tokens that its neighbour writes
+        problem = problem._replace(x=(x := x.clone()))
+    whole = ConvProblem(x.T[None], problem.weight, problem.bias, None, None, False, problem.silu)
+    first = convolve.launch(whole, y.T[None], None, whole.shape, built_in(whole.shape, gpu_of(device), False))
+    run([first, *request_edges.launches(problem, y)], device)
+    torch.autograd.graph.increment_version((problem.requests.states, y))
     return y
 
 
@@ -80,6 +98,6 @@ def kind_of(shape: Shape, gpu: Gpu) -> str:
 
 def for_update(problem: UpdateProblem, gpu: Gpu) -> update.Config:
     """Two channels to a thread, unless many rows stream through a state whose tokens are innermost."""
-    batch, dim = problem.x.shape[:2]
+    batch, dim = problem.batch, problem.x.shape[1]
     is_streaming = batch * dim > 1024 * gpu.multiprocessors and problem.conv_state.stride(1) != 1
     return update.Config(THREADS if is_streaming else 2 * THREADS)

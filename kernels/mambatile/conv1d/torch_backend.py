@@ -1,4 +1,7 @@
-"""The convolution's `torch` backend: float32 PyTorch, on any device. It never waits for the GPU."""
+"""The convolution's `torch` backend: float32 PyTorch, on any device.
+
+Only `Requests` and `Drafts` make it wait for the GPU.
+"""
 
 import math
 
@@ -6,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, silu
 
-from mambatile.conv1d.problem import ConvProblem, UpdateProblem, is_channel_last, new_like
+from mambatile.conv1d.problem import ConvProblem, UpdateProblem, VarlenProblem, is_channel_last, new_like
+from mambatile.runtime.drafts import PLAIN
 from mambatile.runtime.pools import write_slots
 
 
@@ -24,8 +28,53 @@ def forward(problem: ConvProblem) -> tuple[Tensor, Tensor | None]:
 
 
 @torch.no_grad()
+def prefill(problem: VarlenProblem) -> Tensor:
+    x, weight, bias, has_silu, requests, out = problem
+    y, pool = x.new_zeros(x.shape), requests.states
+    kept = pool.shape[2]
+    for _, begin, end, slot, has_state, checkpoints in requests.listed(len(x)):
+        before = pool[slot] if has_state and 0 <= slot < len(pool) else pool.new_zeros(pool.shape[1:])
+        row = torch.cat([before.float(), x[begin:end].T.float()], 1) + (math.nan if slot >= len(pool) else 0)
+        y[begin:end] = _convolved(row[None, :, kept - weight.shape[1] + 1 :], weight, bias, None, has_silu)[0].T
+        for token, place in [*checkpoints, *[(end - 1, slot)] * (0 <= slot < len(pool))]:
+            pool[place] = row[:, token + 1 - begin :][:, :kept]
+    return y if out is None else out.copy_(y)
+
+
+@torch.no_grad()
 def advance(problem: UpdateProblem) -> Tensor:
-    state, given, weight, bias, has_silu, cached, indices = problem
+    if problem.drafts is not PLAIN:
+        return _request_by_request(problem)
+    y = _at_once(problem)
+    return y if problem.out is None else problem.out.copy_(y)
+
+
+def _request_by_request(problem: UpdateProblem) -> Tensor:
+    state, given, weight, bias, has_silu, _, indices, out, drafts = problem
+    result, width = new_like(given).zero_() if out is None else out, weight.shape[1]
+    x, y = (given.float().clone(), result) if given.ndim == 2 else (given.mT.float().clone(), result.mT)
+    for request in drafts.listed(indices, state, len(x), problem.tokens, problem.room):
+        kept, start = (width - 1, request.accepted - 1) if problem.is_window else (state.shape[2], 0)
+        if not 0 <= request.slot < len(state) or start + kept > state.shape[2]:
+            for at in request.tokens:
+                y[at] = 0 if request.slot < 0 else math.nan
+            continue
+        seen = {-1: state[request.slot, :, start : start + kept].float()}
+        for t, (at, parent) in enumerate(zip(request.tokens, request.parents, strict=True)):
+            seen[t] = torch.cat([seen[parent], x[at][:, None]], 1)
+            y[at] = _convolved(seen[t][None, :, -width:], weight, bias, None, has_silu)[0, :, 0]
+        for t, place in request.stores:
+            if place is None:
+                y[request.tokens[t]] = math.nan
+            elif problem.is_window:
+                place[:, : kept + t] = seen[t][:, 1:]
+            else:
+                place.copy_(seen[t][:, seen[t].shape[1] - kept :])
+    return result
+
+
+def _at_once(problem: UpdateProblem) -> Tensor:
+    state, given, weight, bias, has_silu, cached, indices, *_ = problem
     x = given[..., None] if given.ndim == 2 else given
     if not (x.numel() and len(state)):
         return _unserved(new_like(given).zero_(), indices, len(state))

@@ -11,7 +11,9 @@ from mambatile.conv1d.problem import ACTIVATIONS
 from mambatile.integrations import patching
 from mambatile.integrations.patching import OURS, Function, Methods, Operators, Patch
 from mambatile.mixer.api import mamba_split_conv1d_scan_combined
+from mambatile.runtime.sequences import labels_of
 from mambatile.ssd.api import mamba_chunk_scan_combined
+from mambatile.ssd.problem import check_boundaries
 from mambatile.step.api import selective_state_update
 
 __all__ = ["OURS", "Operators", "Patch", "patch_transformers"]
@@ -68,6 +70,11 @@ def _layer_forward(original: Function, operators: Operators, known_activation: b
     part_by_part = patching.rebound(original, meanings | {SHORTCUT: lambda *_, **__: None})
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("cu_seqlens") is not None:  # the convolution and the shortcut know only seq_idx
+            cu_seqlens, tokens = kwargs.pop("cu_seqlens"), (args[0] if args else kwargs["hidden_states"])
+            check_boundaries(tokens[..., None], cu_seqlens, kwargs.get("seq_idx"))
+            if kwargs.get("seq_idx") is None:
+                kwargs["seq_idx"] = labels_of(cu_seqlens, tokens.shape[1])
         mask = args[2] if len(args) > 2 else kwargs.get("attention_mask")
         exact = self.training and known_activation and mask is None and _shortcut_fits(self)
         return (at_once if exact else part_by_part)(self, *args, **kwargs)

@@ -45,6 +45,15 @@ def expect(
     raise ValueError(f"{name} is on {tensor.device}, but x is on {device}. Move them to one device.")
 
 
+def expect_out(out: Tensor, axes: tuple[str, ...], x: Tensor) -> None:
+    expect("out", out, axes, x.shape, x.device, (x.dtype,))
+    require_writable("out", out)
+
+
+def is_same_memory(x: Tensor, out: Tensor) -> bool:
+    return out is x or (out.data_ptr() == x.data_ptr() != 0 and out.stride() == x.stride())
+
+
 def next_power_of_2(size: int) -> int:
     """The smallest power of two that is at least `size`, as a tile's sizes must be."""
     return 1 << (size - 1).bit_length()

@@ -81,8 +81,10 @@ class Dispatcher(Generic[P]):
         return self.backends[TORCH] if problem.is_empty else backend  # no kernel can be launched on an empty tensor
 
     def _run(self, *arguments: Any) -> Any:
+        """An operator may not return one of its arguments. If it has written to an `out`, its result is empty."""
         problem = self._problem(*arguments)
-        return self.serving(problem).forward(problem)
+        result = self.serving(problem).forward(problem)
+        return result.new_empty(0) if any(result is each for each in arguments) else result
 
     def _gradients(self, result_gradients: Sequence[Any], wanted: Sequence[int], *arguments: Any) -> Any:
         problem = self._problem(*arguments)

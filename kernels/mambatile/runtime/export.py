@@ -44,7 +44,7 @@ def _constraint(argument: torch.Tensor | int | float) -> Any:
         return compilation.ScalarConstraint(ct.float32 if isinstance(argument, float) else ct.int32)
     aligned = ALIGNMENT // argument.element_size()
     return compilation.ArrayConstraint(
-        getattr(ct, str(argument.dtype).removeprefix("torch.")),
+        ct.bool_ if argument.dtype == torch.bool else getattr(ct, str(argument.dtype).removeprefix("torch.")),
         argument.ndim,
         index_dtype=ct.int64 if is_wide(argument) else ct.int32,
         stride_lower_bound_incl=0,

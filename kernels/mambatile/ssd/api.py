@@ -3,10 +3,13 @@
 import math
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from mambatile.runtime.arguments import FLOATS
+from mambatile.runtime.arguments import FLOATS, require_tensor
+from mambatile.runtime.sequences import labels_of, rises
 from mambatile.ssd.backends import dispatch
+from mambatile.ssd.problem import check_boundaries
 
 
 def mamba_chunk_scan_combined(
@@ -46,7 +49,7 @@ def mamba_chunk_scan_combined(
         initial_states: (batch, heads, headdim, dstate). It belongs to sequence 0.
         seq_idx: (batch, length). The state restarts at zero wherever this changes.
         cu_seqlens: (sequences + 1,), where each sequence of a single packed row begins and ends.
-            Read only with return_varlen_states.
+            It restarts the state as seq_idx does. If both are given, they must agree.
         dt_softplus: whether to apply the softplus.
 
     Returns:
@@ -55,6 +58,11 @@ def mamba_chunk_scan_combined(
     """
     if return_varlen_states and cu_seqlens is None:
         raise ValueError("cu_seqlens is None, but return_varlen_states needs it.")
+    if cu_seqlens is not None:
+        check_boundaries(x, cu_seqlens, seq_idx)
+        if seq_idx is None:  # the host does not wait to read cu_seqlens, so only NaN can say that it is wrong
+            seq_idx = labels_of(cu_seqlens, x.shape[1])
+            A = require_tensor("A", A) + torch.where(rises(cu_seqlens, x.shape[1]), 0, math.nan).to(A.dtype)
     ends, narrow = cu_seqlens if return_varlen_states else None, None
     if _are_mixed(x, B, C):
         narrow, x, B, C = x.dtype, x.float(), B.float(), C.float()

@@ -34,7 +34,7 @@ def _cutile() -> Callable[[ScanProblem, str], Result]:
 
 
 @cache
-def backward_pass() -> Callable[..., list[Tensor]]:
+def _backward_pass() -> Callable[..., list[Tensor]]:
     from mambatile.ssd.backward.passes import gradients  # likewise
 
     return gradients
@@ -59,7 +59,7 @@ def _fake(*arguments: Any) -> Three:
 def _backward(problem: ScanProblem, result_gradients: Sequence[Tensor | None], wanted: Sequence[int]) -> list[Tensor]:
     dout, dfinal, dvarlen = result_gradients
     names = [NAMES[position] for position in wanted]
-    found = backward_pass()(problem, dout, dfinal, names)
+    found = _backward_pass()(problem, dout, dfinal, names)
     if dvarlen is None or not dvarlen.numel():
         return found
     from mambatile.ssd.backward.sequence_ends import with_sequence_ends

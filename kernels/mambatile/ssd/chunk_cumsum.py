@@ -10,7 +10,7 @@ import cuda.tile as ct
 from mambatile.runtime.launch import Launch
 from mambatile.ssd.packing import number_sequences, state_share, store_marks
 from mambatile.ssd.problem import ScanProblem
-from mambatile.ssd.steps import LOG_DECAY, SHARE, STEP, WEIGHT, steps_and_sums, weights
+from mambatile.ssd.steps import LOG_DECAY, SHARE, STEP, WEIGHT, place_of, steps_and_sums, weights
 from mambatile.ssd.tiles import Bool, Int, cdiv, optional
 from mambatile.ssd.workspace import Workspace
 
@@ -29,8 +29,9 @@ def chunk_cumsum(
     head_tiles = ct.cdiv(dt.shape[2], H)
     row, heads = ct.bid(0) // head_tiles, ct.bid(0) % head_tiles
     batch, chunk = row // chunks, row % chunks
-    step, g = steps_and_sums(dt, A, dt_bias, low, high, (batch, chunk, heads), L, H, BIAS, SOFTPLUS)
     sequence = number_sequences(seq_idx, batch, chunk, L) if PACKED else None
+    place = place_of(batch, chunk * L, heads, L, H)
+    step, g = steps_and_sums(dt, A, dt_bias, low, high, place, dt.shape[1], sequence, BIAS, SOFTPLUS)
 
     ct.store(tokens, (batch, heads, LOG_DECAY, chunk), g.reshape((1, H, 1, L)))
     ct.store(tokens, (batch, heads, STEP, chunk), step.reshape((1, H, 1, L)))

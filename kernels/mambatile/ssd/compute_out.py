@@ -17,10 +17,10 @@ import cuda.tile as ct
 from torch import Tensor
 
 from mambatile.runtime.launch import Gpu, Launch
-from mambatile.ssd import tiles
-from mambatile.ssd.packing import load_marks, state_share
+from mambatile.ssd import finite, tiles
+from mambatile.ssd.packing import counted, load_marks, state_share
 from mambatile.ssd.problem import Shape
-from mambatile.ssd.scaling import bounds_of, over, stored_unit, times
+from mambatile.ssd.scaling import bounds_of, mixing_units, over, stored_unit, times
 from mambatile.ssd.steps import LOG_DECAY, STEP, WEIGHT
 from mambatile.ssd.tiles import (
     Bool,
@@ -54,10 +54,11 @@ class OutConfig:
 def compute_out(
     x: ct.Array, B: ct.Array, C: ct.Array, D: ct.Array, z: ct.Array, tokens: ct.Array,
     marks: ct.Array, states: ct.Array, bounds: ct.Array, units: ct.Array, y: ct.Array,
+    of_x: ct.Array, are_made: ct.Array,
     pieces: int, chunks: int, per_group: int, L: Int, P: Int, N: Int,
     N_TILES: Int, SKIP: Bool, GATE: Bool, PACKED: Bool, REVERSE: Bool, SWAP: Bool, PERSISTENT: Bool, LATENCY: Int,
 ) -> None:  # fmt: skip
-    p_tiles, heads = ct.cdiv(x.shape[3], P), x.shape[2]
+    p_tiles, heads, x = ct.cdiv(x.shape[3], P), x.shape[2], finite.either(x, of_x, are_made, PACKED)
     for turn in range(ct.cdiv(pieces - ct.bid(0), ct.num_blocks(0)) if PERSISTENT else 1):
         # Neighbouring pieces are heads of one chunk, so B and C come from the L2 cache.
         piece = ct.bid(0) + turn * ct.num_blocks(0)
@@ -77,11 +78,14 @@ def compute_out(
         step = per_token(tokens, (batch, head, STEP, chunk), L, LATENCY)
         xs = oriented(rows(x, (batch, chunk, head, p), L, P, LATENCY), SWAP)
         sequence = load_marks(marks, row, L, LATENCY) if PACKED else None
-        decay = tiles.causal_decay(g, tiles.reaches(sequence, L, SWAP != REVERSE), SWAP != REVERSE)
-        of_mix, of_state = bounds_of(bounds, x, row, head, LATENCY)[1], stored_unit(units, states, row, head, LATENCY)
-        mixing = operand(scores * decay * over(across(step, SWAP != REVERSE), of_mix), x)
+        mask = tiles.reaches(sequence, L, SWAP != REVERSE)
+        of_chunk = bounds_of(bounds, x, row, head, LATENCY)[1]
+        of_steps, of_mix = mixing_units(of_chunk, bounds, row, head, L, PACKED, SWAP, REVERSE)
+        of_state = stored_unit(units, states, row, head, LATENCY)
+        steps = over(across(step, SWAP != REVERSE), of_steps)
+        mixing = operand(tiles.mixing_weights(scores, g, steps, mask, PACKED, SWAP != REVERSE), x)
         share = per_token(tokens, (batch, head, WEIGHT, chunk), L, LATENCY) if REVERSE else state_share(g, sequence)
-        out = out * times(by_token(share, SWAP), over(of_state, of_mix))
+        out = counted(out * times(by_token(share, SWAP), over(of_state, of_mix)), by_token(share, SWAP), PACKED)
         out = times(ct.mma(operand(xs, x), mixing, out) if SWAP else ct.mma(mixing, operand(xs, x), out), of_mix)
         if SKIP:
             out = out + xs * across(tiles.skip_weights(D, head, p, P), SWAP)
@@ -102,5 +106,13 @@ def launch(
     arrays = (operands.x, operands.B, operands.C, D, z, work.tokens, marks, *map(tiles.optional, states), out)
     sizes = (pieces, work.chunks, shape.heads // shape.groups, work.chunk, P, N, cdiv(shape.dstate, N))
     options = (operands.D is not None, operands.z is not None, work.marks is not None, operands.reverse)
-    arguments = (*arrays, *sizes, *options, config.swap, config.persistent, config.latency)
+    arguments = (
+        *arrays,
+        *finite.arguments(operands.copies)[::2],
+        *sizes,
+        *options,
+        config.swap,
+        config.persistent,
+        config.latency,
+    )
     return Launch(compute_out, (blocks,), arguments, config.occupancy, config.warps)

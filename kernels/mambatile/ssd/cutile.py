@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from functools import partial
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -10,18 +9,17 @@ from torch import Tensor
 
 from mambatile.runtime import launch
 from mambatile.runtime.replay import replayed
-from mambatile.ssd import three_kernel
+from mambatile.ssd import finite, three_kernel
 from mambatile.ssd.fused import backend as fused
 from mambatile.ssd.policy import AnyConfig
 from mambatile.ssd.problem import PER_ROW, TENSORS, Result, ScanProblem
 from mambatile.ssd.space import config_for
 from mambatile.ssd.wide import is_wide, problem_row
 
-_inputs = attrgetter(*TENSORS)
-
 
 def forward(problem: ScanProblem, backend: str) -> Result:
-    shape, device, inputs = problem.shape, problem.x.device, _inputs(problem)
+    problem = finite.with_exchangeable_operands(problem)
+    shape, device, inputs = problem.shape, problem.x.device, problem.tensors
     gpu = launch.gpu_of(device)
     config = config_for(backend, shape, gpu, device)
     if is_wide(shape, inputs[: len(PER_ROW)]):
@@ -51,8 +49,6 @@ def _allocate(problem: ScanProblem) -> Result:
 
 
 def _launches(problem: ScanProblem, result: Result, config: AnyConfig, gpu: launch.Gpu) -> list[launch.Launch]:
-    if problem.cu_seqlens is not None and problem.seq_idx is None:
-        problem = replace(problem, seq_idx=problem.x.new_zeros((1, problem.shape.length), dtype=torch.int32))
     if isinstance(config, fused.Config):
         return fused.launches(problem, result, config, gpu)
     return three_kernel.launches(problem, result, config, gpu)

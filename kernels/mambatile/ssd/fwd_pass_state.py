@@ -14,10 +14,10 @@ import cuda.tile as ct
 from torch import Tensor
 
 from mambatile.runtime.launch import Launch
-from mambatile.ssd import scaling
-from mambatile.ssd.packing import load_marks, state_share
+from mambatile.ssd import finite, scaling
+from mambatile.ssd.packing import counted, load_marks, state_share
 from mambatile.ssd.problem import ScanProblem, Shape
-from mambatile.ssd.scaling import LANES, new_lanes, over, times
+from mambatile.ssd.scaling import LANES, new_bounds, new_lanes, over, times
 from mambatile.ssd.steps import LOG_DECAY, SHARE, WEIGHT
 from mambatile.ssd.tiles import Bool, Int, cdiv, fit, hint, operand, optional, oriented, per_token, rows, state_tile
 from mambatile.ssd.workspace import Operands, States, Workspace
@@ -38,6 +38,7 @@ class StateConfig:
 @ct.kernel
 def fwd_pass_state(
     x: ct.Array, B: ct.Array, tokens: ct.Array, marks: ct.Array, initial: ct.Array,
+    of_x: ct.Array, of_B: ct.Array, are_made: ct.Array,
     states: ct.Array, bounds: ct.Array, units: ct.Array, final: ct.Array, chunks: int, per_group: int,
     L: Int, P: Int, N: Int, INITIAL: Bool, PACKED: Bool, REVERSE: Bool, SWAP: Bool, LATENCY: Int,
 ) -> None:  # fmt: skip
@@ -46,6 +47,7 @@ def fwd_pass_state(
     row = ct.bid(0) // (n_tiles * p_tiles)
     batch, head = row // heads, row % heads
     group = head // per_group
+    x, B = finite.either(x, of_x, are_made, PACKED), finite.either(B, of_B, are_made, PACKED)
 
     state = ct.zeros((P, N), ct.float32)
     if INITIAL:
@@ -71,13 +73,13 @@ def fwd_pass_state(
         of_weighted, _, gained = scaling.bounds_of(bounds, x, batch * chunks + chunk, head, LATENCY)
         if unit is not None:  # each block has a copy of its own, since a masked store would serialise the matmuls
             ct.store(units, (batch * chunks + chunk, head, p * n_tiles + n), ct.broadcast_to(unit, (1, 1, LANES)))
-            bound = bound * carry[:, None] + gained
+            bound = counted(bound * carry[:, None], carry[:, None], PACKED) + gained
 
         left, right = (bs, xs) if SWAP else (xs, bs)
         left = operand(left.transpose() * over(share[None, :], of_weighted), x)
         # Summed apart from the state, the matmul does not wait for the last chunk's.
         gain = ct.mma(left, operand(right, x), ct.zeros(state.shape, ct.float32))
-        state = state * carry[:, None] + times(gain, of_weighted)
+        state = counted(state * carry[:, None], carry[:, None], PACKED) + times(gain, of_weighted)
 
     ct.store(final, (batch, head, p, n), oriented(state, SWAP).reshape((1, 1, P, N)))
 
@@ -86,19 +88,23 @@ def allocate(shape: Shape, operands: Operands, work: Workspace, config: StateCon
     x, (P, N) = operands.x, _tile(shape, config)
     values = x.new_empty((shape.batch * work.chunks, shape.heads, shape.headdim, shape.dstate))
     copies = cdiv(shape.headdim, P) * cdiv(shape.dstate, N)
-    return States(values, new_lanes(x, work.chunk), new_lanes(x, work.chunk, copies))
+    return States(
+        values,
+        new_bounds(x, len(values), work.chunk, work.marks is not None),
+        new_lanes(x, len(values), copies * LANES),
+    )
 
 
 def launches(
     problem: ScanProblem, operands: Operands, work: Workspace, states: States, final: Tensor, config: StateConfig
 ) -> list[Launch]:
-    shape, weights = problem.shape, SHARE if operands.reverse else WEIGHT
-    weighing = scaling.Weighing(work.tokens, False, work.chunk, weights, weighs_B=config.swap)
+    shape, weighing = problem.shape, work.weighing(operands.reverse, config.swap)
     bounding = scaling.launches(*operands[:3], problem.A, weighing, states.bounds)
     P, N = _tile(shape, config)
     blocks = shape.batch * shape.heads * cdiv(shape.headdim, P) * cdiv(shape.dstate, N)
     marks, initial = optional(work.marks), optional(operands.initial)
-    arrays = (operands.x, operands.B, work.tokens, marks, initial, *map(optional, states), final)
+    inputs = (operands.x, operands.B, work.tokens, marks, initial, *finite.arguments(operands.copies))
+    arrays = (*inputs, *map(optional, states), final)
     options = (operands.initial is not None, work.marks is not None, operands.reverse, config.swap, config.latency)
     arguments = (*arrays, work.chunks, shape.heads // shape.groups, work.chunk, P, N, *options)
     return [*bounding, Launch(fwd_pass_state, (blocks,), arguments, config.occupancy, config.warps)]

@@ -1,14 +1,17 @@
-"""Packed sequences, as the kernels see them.
+"""Rows packed by `seq_idx`, as the kernels see them. No value in one sequence changes a bit of another.
 
-`marks` is the local `seq_idx`, [batch * chunk, token in the chunk]: the number of restarts so far in a token's chunk.
-So the state that enters a chunk belongs to the tokens numbered 0.
+The host cannot know how many sequences a row has, so the chunks keep their fixed grid and some hold several. `marks` is
+the local `seq_idx`, [batch * chunk, token in the chunk]: the number of restarts so far in a token's chunk. So the state
+that enters a chunk belongs to the tokens numbered 0. Three rules keep the sequences of a chunk apart:
+
+- Running sums start anew in each.
+- A factor of zero selects its term away, since 0 * NaN is NaN.
+- A matmul that sums over the tokens cannot select, so `finite` keeps NaN and infinity out of its operands.
 """
 
 import cuda.tile as ct
 
 from mambatile.ssd.tiles import exp2, hint
-
-ENDS = 512  # of cu_seqlens, read at once
 
 
 def number_sequences(seq_idx: ct.Array, batch: int, chunk: int, L: int) -> ct.Tile:
@@ -31,21 +34,38 @@ def state_share(g: ct.Tile, sequence: ct.Tile | None) -> ct.Tile:
     return exp2(g) if sequence is None else ct.where(sequence == 0, exp2(g), 0.0)
 
 
-def count_ended(cu_seqlens: ct.Array, token: int) -> int:
-    """How many sequences end before this token. A loop whose bounds come from a sum over a tile is not pipelined."""
-    low, high = 0, cu_seqlens.shape[0] - 1
-    while low < high:
-        middle = (low + high + 1) // 2
-        low, high = (middle, high) if ct.load(cu_seqlens, (middle,), ()) <= token else (low, middle - 1)
-    return low
+def counted(term: ct.Tile, factor: ct.Tile, PACKED: bool) -> ct.Tile:
+    """The term, or zero where its factor is."""
+    return ct.where(factor == 0.0, 0.0, term) if PACKED else term
 
 
-def rises(cu_seqlens: ct.Array, length: int) -> ct.Tile:
-    """Whether it rises from 0 to at most the length."""
-    faults = ct.zeros((ENDS,), ct.int32)
-    for part in range(ct.cdiv(cu_seqlens.shape[0] - 1, ENDS)):
-        index = part * ENDS + ct.arange(ENDS, dtype=ct.int32)
-        begin, end = ct.gather(cu_seqlens, index), ct.gather(cu_seqlens, index + 1)
-        wrong = (end < begin) | (end > length) | ((index == 0) & (begin != 0))
-        faults = faults + (wrong & (index + 1 < cu_seqlens.shape[0])).astype(ct.int32)
-    return ct.sum(faults) == 0
+def _summed(first: ct.Tile, its_rank: ct.Tile, second: ct.Tile, rank: ct.Tile) -> tuple[ct.Tile, ct.Tile]:
+    return _unless_apart(first + second, first, its_rank, second, rank)
+
+
+def _larger(first: ct.Tile, its_rank: ct.Tile, second: ct.Tile, rank: ct.Tile) -> tuple[ct.Tile, ct.Tile]:
+    return _unless_apart(ct.maximum(first, second), first, its_rank, second, rank)
+
+
+def _unless_apart(
+    joined: ct.Tile, first: ct.Tile, its_rank: ct.Tile, second: ct.Tile, rank: ct.Tile
+) -> tuple[ct.Tile, ct.Tile]:
+    """Of two values from different sequences, a scan keeps that of the one which it meets later."""
+    return ct.where(its_rank == rank, joined, ct.where(its_rank > rank, first, second)), ct.maximum(its_rank, rank)
+
+
+def _ranks(sequence: ct.Tile, shape: tuple[int, int], REVERSE: bool) -> ct.Tile:
+    return ct.broadcast_to((shape[1] - sequence if REVERSE else sequence)[None, :], shape)
+
+
+def running_sum(terms: ct.Tile, sequence: ct.Tile | None, REVERSE: bool) -> ct.Tile:
+    """Of [H, L] terms, anew in each sequence."""
+    return (
+        ct.cumsum(terms, axis=1, reverse=REVERSE)
+        if sequence is None
+        else ct.scan((terms, _ranks(sequence, terms.shape, REVERSE)), 1, _summed, (0.0, -1), reverse=REVERSE)[0]
+    )
+
+
+def running_max(terms: ct.Tile, sequence: ct.Tile, REVERSE: bool) -> ct.Tile:
+    return ct.scan((terms, _ranks(sequence, terms.shape, REVERSE)), 1, _larger, (0.0, -1), reverse=REVERSE)[0]

@@ -9,11 +9,12 @@ one chunk of one head, with X[s] a token's largest |x|, and |B[s]| and |C[t]| th
     next state     <=  carry * the bound on this one  +  sum of X[s] * |B[s]| * |weight[s]|
 
 Two kernels find these before the matmuls start, so that no loop has a reduction. A value keeps all its digits down to
-2^-28 of its bound. In the other dtypes every unit is None.
+2^-28 of its bound. In a packed row each sequence of a chunk has its own unit for the mixing weights.
+In the other dtypes every unit is None.
 """
 
 import math
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import cuda.tile as ct
 import torch
@@ -22,8 +23,9 @@ from torch import Tensor
 from mambatile.runtime.activations import LOG2E
 from mambatile.runtime.launch import Launch
 from mambatile.runtime.streaming import columns, read
-from mambatile.ssd.steps import LOG_DECAY, SHARE, STEP
-from mambatile.ssd.tiles import Bool, Int, cdiv, exp2, fit, hint, state_at
+from mambatile.ssd.packing import running_max
+from mambatile.ssd.steps import LOG_DECAY, MARK, SHARE, STEP, Weighing
+from mambatile.ssd.tiles import Bool, Int, across, by_token, cdiv, exp2, fit, hint, optional, state_at
 
 LANES = 32  # of each chunk and head: a short row arrives by TMA with the tiles, a single number by a slower road
 WEIGHTED, MIXING, GAIN = range(3)  # two units, and a bound
@@ -67,6 +69,18 @@ def bounds_of(bounds: ct.Array, x: ct.Array, row: int, head: int, latency: int) 
     return lane(lanes, WEIGHTED), lane(lanes, MIXING), lane(lanes, GAIN)
 
 
+def mixing_units(
+    of_chunk: Unit, bounds: ct.Array, row: int, head: int, L: int, PACKED: bool, SWAP: bool, REVERSE: bool
+) -> tuple[Unit, Unit]:
+    """The unit of the mixing weights, to go with d and with the output. A packed token has its sequence's."""
+    if PACKED and of_chunk is not None:
+        units = ct.load(bounds, (row, head, 1), (1, 1, L)).reshape((L,))
+        found = across(units, SWAP != REVERSE), by_token(units, SWAP)
+    else:
+        found = of_chunk, of_chunk
+    return found
+
+
 def stored_unit(units: ct.Array, states: ct.Array, row: int, head: int, latency: int) -> Unit:
     """The unit of a state that `fwd_pass_state` has stored."""
     return lane(lanes_of(units, row, head, latency), 0) if states.dtype == ct.float16 else None
@@ -80,28 +94,37 @@ def largest_of_head(states: ct.Array, batch: int, head: int, P: int, N: int) -> 
     return found
 
 
+def tokens_of(spans: ct.Array, row: int, chunks: int, within: ct.Tile, L: int, SPANS: bool) -> ct.Tile:
+    """A chunk's tokens: on the fixed grid, or between its two `spans`, past which they lie outside every array."""
+    token = (ct.gather(spans, (row, 0)) if SPANS else row % chunks * L) + within
+    return ct.where(token < ct.gather(spans, (row, 1)), token, -1) if SPANS else token
+
+
 @ct.kernel
-def group_norms(B: ct.Array, C: ct.Array, norms: ct.Array, chunks: int, L: Int, N: Int, N_TILES: Int) -> None:
+def group_norms(
+    B: ct.Array, C: ct.Array, norms: ct.Array, chunks: int, spans: ct.Array, L: Int, N: Int, N_TILES: Int, SPANS: Bool
+) -> None:
     side, group, row = ct.bid(0) % 2, ct.bid(0) // 2 % B.shape[2], ct.bid(0) // (2 * B.shape[2])
-    token, squares = row % chunks * L + ct.arange(L, dtype=ct.int32)[:, None], ct.zeros((L, 1), ct.float32)
+    within, squares = ct.arange(L, dtype=ct.int32)[:, None], ct.zeros((L, 1), ct.float32)
+    token = tokens_of(spans, row, chunks, within, L, SPANS)
     for n in range(N_TILES):
         at = (row // chunks, token, group, n * N + columns((L, N), 8))
         values = read(B, at, True) if side == 0 else read(C, at, True)
         squares = squares + ct.sum(values * values, 1, keepdims=True)
-    within = ct.arange(L, dtype=ct.int32)[:, None]
     ct.scatter(norms, (row, group, side, within), ct.sqrt(ct.minimum(squares, LARGEST**2 * N * N_TILES)))
 
 
 @ct.kernel
 def operand_bounds(
     x: ct.Array, A: ct.Array, tokens: ct.Array, norms: ct.Array, bounds: ct.Array, chunks: int, per_group: int,
-    H: Int, L: Int, P: Int, P_TILES: Int, WEIGHTS: Int, BY_ROW: Bool, WEIGHS_B: Bool,
+    marks: ct.Array, spans: ct.Array, H: Int, L: Int, P: Int, P_TILES: Int, WEIGHTS: Int, BY_ROW: Bool, WEIGHS_B: Bool,
+    PACKED: Bool, SPANS: Bool,
 ) -> None:  # fmt: skip
     """One block takes one chunk of H heads."""
     head_tiles = ct.cdiv(x.shape[2], H)
     row, head = ct.bid(0) // head_tiles, ct.bid(0) % head_tiles * H + ct.arange(H, dtype=ct.int32)[:, None]
     batch, within, group = row // chunks, ct.arange(L, dtype=ct.int32)[None, :], head // per_group
-    token, X = row % chunks * L + within, ct.zeros((H, L), ct.float32)
+    token, X = tokens_of(spans, row, chunks, within, L, SPANS), ct.zeros((H, L), ct.float32)
     for p in range(P_TILES):
         xs = read(x, (batch, token[:, :, None], head[:, :, None], p * P + columns((H, L, P), 8)), True)
         X = ct.maximum(X, ct.max(ct.abs(xs), 2))
@@ -119,38 +142,48 @@ def operand_bounds(
     units = unit_for(ct.where(index == WEIGHTED, by_head((of_B if WEIGHS_B else X) * weight), mixing))
     gain = ct.sum(X * of_B * weight, 1, keepdims=True)
     ct.scatter(bounds, (row, head, index), ct.where(index == GAIN, gain, units))
+    if PACKED:
+        marked = ct.gather(tokens, (row, 0, MARK, within)) if BY_ROW else ct.gather(marks, (row, within))
+        sequence, REVERSE = marked.astype(ct.int32).reshape((L,)), WEIGHTS == SHARE
+        own, others = (of_C * ct.abs(step), of_B) if REVERSE else (of_C, of_B * ct.abs(step))
+        back = g if REVERSE else -g
+        mixing = own * running_max(others, sequence, REVERSE) * exp2(running_max(back, sequence, REVERSE) - back)
+        mixing = running_max(running_max(mixing, sequence, False), sequence, True)
+        ct.scatter(bounds, (row, head, L + within), unit_for(mixing))
 
 
 def by_head(values: ct.Tile) -> ct.Tile:
     return ct.max(values, 1, keepdims=True)
 
 
-class Weighing(NamedTuple):
-    """How a kernel weighs the tokens that it adds to a state."""
-
-    tokens: Tensor  # a backend's values for each token
-    by_row: bool  # their first axis is that of the chunks, and not the batch
-    chunk: int
-    weights: int  # their place among the values
-    weighs_B: bool
-
-
-def new_lanes(x: Tensor, chunk: int, copies: int = 1) -> Tensor | None:
-    """Return an array of bounds or of units, if this x needs one."""
+def new_lanes(x: Tensor, rows: int, width: int) -> Tensor | None:
+    """Return an array of bounds or of units for so many chunks, if this x needs one."""
     if x.dtype != torch.float16:
         return None
-    rows = len(x) * cdiv(x.shape[1], chunk) | 1  # never a size that 16 divides, for which cuTile would compile anew
-    return x.new_empty((rows, x.shape[2], copies * LANES), dtype=torch.float32)
+    # Never a size that 16 divides, for which cuTile would compile anew.
+    return x.new_empty((rows | 1, x.shape[2], width), dtype=torch.float32)
+
+
+def new_bounds(x: Tensor, rows: int, chunk: int, packed: bool) -> Tensor | None:
+    return new_lanes(x, rows, 2 * chunk if packed else LANES)
 
 
 def launches(x: Tensor, B: Tensor, C: Tensor, A: Tensor, how: Weighing, bounds: Tensor | None) -> list[Launch]:
     if bounds is None:
         return []
     (batch, length, heads, headdim), (groups, dstate), L = x.shape, B.shape[2:], how.chunk
-    chunks, H, P, N = cdiv(length, L), max(1, 256 // L), fit(64, headdim), fit(64, dstate)
+    chunks, spans, has_spans = (
+        cdiv(length, L) if how.spans is None else len(how.spans),
+        optional(how.spans),
+        how.spans is not None,
+    )
+    H, P, N = max(1, 256 // L), fit(64, headdim), fit(64, dstate)
     norms = bounds.new_empty((len(bounds), groups, 2, L))
-    sizes = (chunks, heads // groups, H, L, P, cdiv(headdim, P), how.weights, how.by_row, how.weighs_B)
+    arrays = (x, A, how.tokens, norms, bounds, chunks, heads // groups, optional(how.marks), spans)
+    sizes = (H, L, P, cdiv(headdim, P), how.weights, how.by_row, how.weighs_B, how.packed, has_spans)
     return [
-        Launch(group_norms, (batch * chunks * groups * 2,), (B, C, norms, chunks, L, N, cdiv(dstate, N))),
-        Launch(operand_bounds, (batch * chunks * cdiv(heads, H),), (x, A, how.tokens, norms, bounds, *sizes)),
+        Launch(
+            group_norms, (batch * chunks * groups * 2,), (B, C, norms, chunks, spans, L, N, cdiv(dstate, N), has_spans)
+        ),
+        Launch(operand_bounds, (batch * chunks * cdiv(heads, H),), (*arrays, *sizes)),
     ]

@@ -15,7 +15,9 @@ import cuda.tile as ct
 from torch import Tensor
 
 from mambatile.runtime.launch import Gpu, Launch
-from mambatile.ssd.packing import count_ended, rises, state_share
+from mambatile.runtime.requests import count_ended, rises
+from mambatile.ssd import finite
+from mambatile.ssd.packing import counted, state_share
 from mambatile.ssd.problem import ScanProblem
 from mambatile.ssd.scaling import stored_unit, times
 from mambatile.ssd.steps import LOG_DECAY, STEP
@@ -38,16 +40,19 @@ class Chunks(NamedTuple):
 
 @ct.kernel
 def sequence_states(
-    x: ct.Array, B: ct.Array, cu_seqlens: ct.Array, states: ct.Array, tokens: ct.Array, marks: ct.Array,
-    entering: ct.Array, units: ct.Array, BY_CHUNK: Bool, TRANSPOSED: Bool, L: Int, P: Int, N: Int,
+    x: ct.Array, B: ct.Array, cu_seqlens: ct.Array, seq_idx: ct.Array, states: ct.Array, tokens: ct.Array,
+    marks: ct.Array, entering: ct.Array, units: ct.Array, of_x: ct.Array, of_B: ct.Array, are_made: ct.Array,
+    BY_CHUNK: Bool, TRANSPOSED: Bool, L: Int, P: Int, N: Int,
 ) -> None:  # fmt: skip
     n_tiles, p_tiles, heads = ct.cdiv(B.shape[3], N), ct.cdiv(x.shape[3], P), x.shape[2]
     per_sequence, token = heads * p_tiles * n_tiles, ct.arange(L, dtype=ct.int32)
-    # The host does not wait to read cu_seqlens, so NaN is the only way to say that it is wrong.
-    spoiled = ct.where(rises(cu_seqlens, x.shape[1]), 0.0, math.nan)
-    number = ct.bid(0)
+    number, x, B = ct.bid(0), finite.either(x, of_x, are_made, True), finite.either(B, of_B, are_made, True)
     begin, end = ct.load(cu_seqlens, (number,), ()), ct.load(cu_seqlens, (number + 1,), ())
     t = ct.minimum(ct.maximum(end - 1, 0), x.shape[1] - 1).astype(ct.int32)
+    # The host does not wait to read cu_seqlens, so NaN is the only way to say that it is wrong.
+    label = ct.gather(seq_idx, (0, begin))
+    agrees = (label == ct.gather(seq_idx, (0, t))) & ((begin == 0) | (label != ct.gather(seq_idx, (0, begin - 1))))
+    spoiled = ct.where(rises(cu_seqlens, x.shape[1]) & (agrees | (begin == end)), 0.0, math.nan)
     chunk, last = t // L, ct.full((1,), t % L, ct.int32)
     place = chunk if BY_CHUNK else count_ended(cu_seqlens, chunk * L)
     own = ct.gather(marks, (chunk, last))
@@ -66,13 +71,16 @@ def sequence_states(
 
         g_last = ct.extract(g, (t % L,), (1,))
         weight = ct.where(counts, exp2(g_last - g) * step, 0.0)
-        state = state * times(state_share(g_last, own)[:, None], stored_unit(units, entering, place, head, LATENCY))
+        share = state_share(g_last, own)[:, None]
+        state = counted(state * times(share, stored_unit(units, entering, place, head, LATENCY)), share, True)
         state = ct.mma(unbounded(xs.transpose() * weight[None, :], x), unbounded(bs, x), state)
         state = ct.where(begin < end, state, 0.0) + spoiled
         ct.store(states, (number, head, p, n), state.astype(states.dtype).reshape((1, 1, P, N)))
 
 
-def launches(problem: ScanProblem, chunks: Chunks, states: Tensor, gpu: Gpu) -> list[Launch]:
+def launches(
+    problem: ScanProblem, chunks: Chunks, copies: finite.Copies | None, states: Tensor, gpu: Gpu
+) -> list[Launch]:
     if not len(states):
         return []
     shape, L = problem.shape, chunks.tokens.shape[3]
@@ -83,9 +91,11 @@ def launches(problem: ScanProblem, chunks: Chunks, states: Tensor, gpu: Gpu) -> 
         problem.x,
         problem.B,
         problem.cu_seqlens,
+        problem.seq_idx,
         states,
         *chunks[:3],
         optional(chunks.units),
+        *finite.arguments(copies),
         *chunks[4:],
         L,
         P,

@@ -1,17 +1,40 @@
 """dt of one chunk of H heads after its activations, and its running sums, which both backends begin with.
 
 d[t]      = clamp(softplus(dt[t] + dt_bias), low, high)
-g[t]      = sum over the chunk's s <= t of A * d[s] * log2(e)
+g[t]      = sum over the chunk's s <= t, of t's sequence, of A * d[s] * log2(e)
 weight[t] = 2^(g[last] - g[t]) * d[t], or zero if the state restarts later in the chunk
 share[t]  = 2^g[t], or zero if the state has restarted in the chunk: the decay from the chunk's start
 """
 
+from typing import NamedTuple
+
 import cuda.tile as ct
+from torch import Tensor
 
 from mambatile.runtime.activations import LOG2E, softplus
+from mambatile.ssd.packing import running_sum
 from mambatile.ssd.tiles import exp2
 
 LOG_DECAY, STEP, WEIGHT, SHARE = range(4)  # their places in a backend's array of values for each token
+MARK = SHARE  # where the fused backend has a packed row's marks
+
+
+class Weighing(NamedTuple):
+    """How a kernel weighs the tokens that it adds to a state."""
+
+    tokens: Tensor  # a backend's values for each token
+    by_row: bool  # their first axis is that of the chunks, and not the batch
+    chunk: int
+    weights: int  # their place among the values
+    weighs_B: bool
+    packed: bool = False
+    marks: Tensor | None = None  # of a packed row, unless they are among the values
+    spans: Tensor | None = None  # [chunk, 2]: its first token and its end, unless the chunks lie on the fixed grid
+
+
+def place_of(batch: int, first: int, heads: int, L: int, H: int) -> tuple[int, ct.Tile, ct.Tile]:
+    """The index of L tokens from `first` on, in one tile of heads."""
+    return batch, first + ct.arange(L, dtype=ct.int32)[None, :], heads * H + ct.arange(H, dtype=ct.int32)[:, None]
 
 
 def biased(dt: ct.Array, dt_bias: ct.Array, batch: int, token: ct.Tile, head: ct.Tile, BIAS: bool) -> ct.Tile:
@@ -20,19 +43,17 @@ def biased(dt: ct.Array, dt_bias: ct.Array, batch: int, token: ct.Tile, head: ct
 
 
 def steps_and_sums(
-    dt: ct.Array, A: ct.Array, dt_bias: ct.Array, low: float, high: float, index: tuple[int, int, int],
-    L: int, H: int, BIAS: bool, SOFTPLUS: bool,
+    dt: ct.Array, A: ct.Array, dt_bias: ct.Array, low: float, high: float, index: tuple[int, ct.Tile, ct.Tile],
+    end: int, sequence: ct.Tile | None, BIAS: bool, SOFTPLUS: bool,
 ) -> tuple[ct.Tile, ct.Tile]:  # fmt: skip
-    """d and g, as [H, L], of the tile (batch, chunk, heads). Past the last token d is zero."""
-    batch, chunk, heads = index
-    token = chunk * L + ct.arange(L, dtype=ct.int32)[None, :]
-    head = heads * H + ct.arange(H, dtype=ct.int32)[:, None]
+    """d and g, as [H, L], at an index from `place_of`. From token `end` on, d is zero."""
+    batch, token, head = index
     step = biased(dt, dt_bias, batch, token, head, BIAS)
     if SOFTPLUS:
         step = softplus(step)
     step = ct.where(step < low, low, ct.where(step > high, high, step))  # unlike min and max, this keeps a NaN
-    step = ct.where(token < dt.shape[1], step, 0.0)
-    return step, ct.cumsum(step * (ct.gather(A, head).astype(ct.float32) * LOG2E), axis=1)
+    step = ct.where(token < end, step, 0.0)
+    return step, running_sum(step * (ct.gather(A, head).astype(ct.float32) * LOG2E), sequence, False)
 
 
 def weights(step: ct.Tile | float, g: ct.Tile, sequence: ct.Tile | None, L: int, H: int) -> ct.Tile:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from mambatile.runtime.launch import Gpu, Launch
-from mambatile.ssd import chunk_cumsum, compute_out, fwd_pass_state, sequence_states
+from mambatile.ssd import chunk_cumsum, compute_out, finite, fwd_pass_state, sequence_states
 from mambatile.ssd.chunk_cumsum import CumsumConfig
 from mambatile.ssd.compute_out import OutConfig
 from mambatile.ssd.fwd_pass_state import StateConfig
@@ -45,10 +45,12 @@ class Config:
 
 def launches(problem: ScanProblem, result: Result, config: Config, gpu: Gpu) -> list[Launch]:
     work = allocate(problem, config.layout.chunk, config.layout.head_major, values=WEIGHT + 1)
-    shape, operands = problem.shape, Operands.of(problem)
+    copying, copies = finite.launches(problem.x, problem.B, work.weighing(reverse=False), gpu)
+    shape, operands = problem.shape, Operands.of(problem)._replace(copies=copies)
     states = fwd_pass_state.allocate(shape, operands, work, config.fwd_pass_state)
     three = [
         chunk_cumsum.launch(problem, work, config.chunk_cumsum),
+        *copying,
         *fwd_pass_state.launches(problem, operands, work, states, result.final_states, config.fwd_pass_state),
         compute_out.launch(shape, operands, work, states, result.out, config.compute_out, gpu),
     ]
@@ -56,4 +58,4 @@ def launches(problem: ScanProblem, result: Result, config: Config, gpu: Gpu) -> 
         return three
     tokens = work.tokens[0].unflatten(2, (work.chunks, work.chunk)).movedim(2, 0)
     chunks = sequence_states.Chunks(tokens, work.marks, states.values, states.units, by_chunk=True, transposed=False)
-    return three + sequence_states.launches(problem, chunks, result.varlen_states, gpu)
+    return three + sequence_states.launches(problem, chunks, copies, result.varlen_states, gpu)

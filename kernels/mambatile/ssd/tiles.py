@@ -103,6 +103,15 @@ def causal_decay(g: ct.Tile, mask: ct.Tile, SWAP: bool) -> ct.Tile:
     return exp2(ct.where(mask, by_token(g, SWAP) - across(g, SWAP), -math.inf))
 
 
+def mixing_weights(scores: ct.Tile, g: ct.Tile, steps: ct.Tile, mask: ct.Tile, PACKED: bool, SWAP: bool) -> ct.Tile:
+    """[t, s] = what x[s] adds to y[t]. Another sequence's scores and steps may be NaN, and are selected away."""
+    return (
+        ct.where(mask, scores * exp2(by_token(g, SWAP) - across(g, SWAP)) * steps, 0.0)
+        if PACKED
+        else scores * causal_decay(g, mask, SWAP) * steps
+    )
+
+
 def skip_weights(D: ct.Array, head: int, p: int, P: int) -> ct.Tile:
     """[P], or [1] where a head has one for all its channels."""
     weights = (

@@ -5,18 +5,19 @@ Within a chunk, with g the running sum of A * d and S the state at the chunk's s
     y[t] = exp(g[t]) S C[t]  +  sum over s <= t of exp(g[t] - g[s]) (C[t] . B[s]) d[s] x[s]
     S[t] = exp(g[t]) S       +  sum over s <= t of exp(g[t] - g[s]) d[s] outer(x[s], B[s])
 
-A term counts only if its token, or S, belongs to the same sequence as t. Each g[t] - g[s] is summed from its own terms
-(a segment sum): the difference of two float32 running sums would lose the small decays that follow a large one.
+No chunk crosses a sequence, in any row. Each g[t] - g[s] is summed from its own terms (a segment sum): the difference
+of two float32 running sums would lose the small decays that follow a large one.
 """
 
 import itertools
-import math
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad, silu, softplus
 
+from mambatile.runtime.registration import transform_obstacle
 from mambatile.ssd.problem import Result, ScanProblem
 
 CHUNK = 64
@@ -41,39 +42,34 @@ def _scan(problem: ScanProblem) -> tuple[Tensor, Tensor, Tensor]:
     zero = problem.x.new_zeros(sizes, dtype=torch.float32)
     state = (zero if problem.initial_states is None else zero + problem.initial_states).unflatten(1, by_group)
     rate = problem.A.float().unflatten(0, by_group)
-    sequence = _sequence_numbers(problem)
-    edges = problem.boundaries()
-    wanted = {end - 1 for end in edges}
-    state_after: dict[int, Tensor] = {}
-    pieces = []
+    edges, restarts = problem.boundaries(), _restarts(problem)
+    cuts = sorted({*range(0, shape.length, CHUNK), *_cuts(restarts), *edges, shape.length})
+    spans, state_after, pieces = list(itertools.pairwise(cuts)), {}, []
 
     # split(), not slices: its gradient is one concatenation instead of one whole tensor per chunk.
     tensors = (problem.x.unflatten(2, by_group), _steps(problem).unflatten(2, by_group), problem.B, problem.C)
-    chunks = zip(*(tensor.split(CHUNK, dim=1) for tensor in tensors), strict=True)
-    for start, (x, step, B, C) in zip(range(0, shape.length, CHUNK), chunks, strict=False):
-        size = x.shape[1]
+    chunks = zip(
+        *(tensor.split([stop - start for start, stop in spans] or [0], dim=1) for tensor in tensors), strict=True
+    )
+    for (start, stop), (x, step, B, C) in zip(spans, chunks, strict=False):
+        if restarts is not None:
+            state = torch.where(restarts[:, start, None, None, None, None], 0, state)
         B, C, stepped = B.float(), C.float(), x.float() * step[..., None]
         # Column 0 stands for the incoming state: it sits before the first token, at g = 0.
         log_decay = (step * rate).movedim(1, -1)[..., None]
-        gap = log_decay.expand(*log_decay.shape[:-1], size + 1).tril().cumsum(-2)
-        number = sequence[:, start : start + size + 1]
-        reaches = (number[:, 1:, None] == number[:, None, :]).tril(1)[:, None, None]
-        left = torch.where(reaches, gap, -math.inf).exp()
+        left = log_decay.expand(*log_decay.shape[:-1], stop - start + 1).tril().cumsum(-2).exp().tril(1)
         of_state, of_token = left[..., 0], left[..., 1:]
 
         mixing = of_token * torch.einsum("btgn,bsgn->bgts", C, B)[:, :, None]
         carried = torch.einsum("bghpn,btgn->btghp", state, C) * of_state.movedim(-1, 1)[..., None]
         pieces.append(carried + torch.einsum("bghts,bsghp->btghp", mixing, stepped))
-
-        incoming = state
-        for t in (t for t in range(size) if start + t in wanted or t == size - 1):
-            added = torch.einsum("bsghp,bsgn->bghpn", stepped * of_token[..., t, :].movedim(-1, 1)[..., None], B)
-            state = incoming * of_state[..., t, None, None] + added
-            if start + t in wanted:
-                state_after[start + t] = state.flatten(1, 2)
+        added = torch.einsum("bsghp,bsgn->bghpn", stepped * of_token[..., -1, :].movedim(-1, 1)[..., None], B)
+        state = state * of_state[..., -1, None, None] + added
+        if stop in edges:
+            state_after[stop] = state.flatten(1, 2)
 
     out = torch.cat(pieces, dim=1).flatten(2, 3) if pieces else problem.x.float().clone()
-    last = [state_after[end - 1] if end > begin else zero for begin, end in itertools.pairwise(edges)]
+    last = [state_after[end] if end > begin else zero for begin, end in itertools.pairwise(edges)]
     return out, state.flatten(1, 2).contiguous(), torch.cat([zero[:0], *last])
 
 
@@ -88,12 +84,18 @@ def _steps(problem: ScanProblem) -> Tensor:
     return step.masked_fill(step < low, low).masked_fill(step > high, high)
 
 
-def _sequence_numbers(problem: ScanProblem) -> Tensor:
-    """(batch, 1 + length): the restarts so far. Entry 0 is the initial state's, which belongs to sequence 0."""
-    labels = problem.seq_idx
-    if labels is None:
-        labels = problem.x.new_zeros(problem.x.shape[:2], dtype=torch.int32)
-    return pad((pad(labels, (1, 0)).diff(dim=1) != 0).cumsum(1), (1, 0))
+def _restarts(problem: ScanProblem) -> Tensor | None:
+    """(batch, length): where the state restarts. The initial state belongs to sequence 0."""
+    return None if problem.seq_idx is None else pad(problem.seq_idx, (1, 0)).diff(dim=1) != 0
+
+
+def _cuts(restarts: Tensor | None) -> Iterable[int]:
+    """Return the tokens at which any row restarts. Where the host cannot read them, every token is a chunk."""
+    if restarts is None:
+        return ()
+    if restarts.is_meta or transform_obstacle() or (restarts.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return range(restarts.shape[1])
+    return restarts.any(0).nonzero()[:, 0].tolist()
 
 
 def _without_autocast(device: torch.device) -> AbstractContextManager[object]:

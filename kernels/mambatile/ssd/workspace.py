@@ -5,7 +5,9 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
+from mambatile.ssd.finite import Copies
 from mambatile.ssd.problem import ScanProblem
+from mambatile.ssd.steps import SHARE, WEIGHT, Weighing
 from mambatile.ssd.tiles import cdiv
 
 
@@ -19,6 +21,7 @@ class Operands(NamedTuple):
     z: Tensor | None
     initial: Tensor | None
     reverse: bool = False
+    copies: Copies | None = None  # of x and B, in a packed row
 
     @classmethod
     def of(cls, problem: ScanProblem) -> Self:
@@ -30,6 +33,10 @@ class Workspace(NamedTuple):
     chunks: int  # per batch row
     tokens: Tensor  # [batch, head, value, token], whole chunks: the first so many of the values that `steps` defines
     marks: Tensor | None  # [batch * chunk, token in the chunk], of packed sequences
+
+    def weighing(self, reverse: bool, weighs_B: bool = False) -> Weighing:
+        weights = SHARE if reverse else WEIGHT
+        return Weighing(self.tokens, False, self.chunk, weights, weighs_B, self.marks is not None, self.marks)
 
 
 def allocate(problem: ScanProblem, chunk: int, head_major: bool, values: int) -> Workspace:

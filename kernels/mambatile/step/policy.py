@@ -5,17 +5,22 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from mambatile.runtime.arguments import next_power_of_2
+from mambatile.runtime.arguments import is_same_memory, next_power_of_2
 from mambatile.runtime.launch import Gpu, gpu_of, run
 from mambatile.step.problem import Shape, StepProblem
 from mambatile.step.state_update import Config, launch
 
 
 def forward(problem: StepProblem) -> Tensor:
-    x, shape = problem.x, problem.shape
-    y, device = torch.empty_like(x, memory_format=torch.contiguous_format), x.device
-    run([launch(problem, y, shape, built_in(shape, gpu_of(device)))], device)
-    torch.autograd.graph.increment_version(problem.state)  # so that a backward pass which saved the old state refuses
+    x, shape, y, drafts = problem.x, problem.shape, problem.out, problem.drafts
+    if y is None:  # no request writes the tokens past the end of cu_seqlens
+        new = torch.empty_like if drafts.cu_seqlens is None else torch.zeros_like
+        y = new(x, memory_format=torch.contiguous_format)
+    elif drafts.parent_tokens is not None and is_same_memory(x, y):  # a tree reads tokens again
+        problem = problem._replace(x=x.clone())
+    run([launch(problem, y, shape, built_in(shape, gpu_of(x.device)))], x.device)
+    # So that a backward pass which saved what they held refuses.
+    torch.autograd.graph.increment_version((drafts.written(problem.state), y))
     return y
 
 

@@ -13,6 +13,7 @@ Block = tuple[int, ...]
 Region = tuple[slice, ...]
 Places = tuple[Data, ...]  # for each axis, the index of each element
 DTYPES = {getattr(torch, name): getattr(ct, name) for name in ("float32", "bfloat16", "float16", "int32", "int64")}
+DTYPES[torch.bool] = ct.bool_
 NOBODY = -1
 
 

@@ -189,6 +189,27 @@ class Operations:
             return Tile(np.cumsum(tile.data, axis), ct.int32)
         return _in_float32("cumsum", tile, lambda data: _tree_sums(data.swapaxes(0, axis)).swapaxes(0, axis))
 
+    def scan(
+        self,
+        tiles: tuple[Tile, ...],
+        axis: int,
+        func: Callable[..., tuple[Tile, ...]],
+        identity: tuple[Operand, ...],
+        *,
+        reverse: bool = False,
+    ) -> tuple[Tile, ...]:
+        if not isinstance(tiles, tuple):
+            unknown("ct.scan of a single tile")
+        place, reach = np.indices(tiles[0].shape)[axis], 1
+        while reach < (size := tiles[0].shape[axis]):  # in doubling steps, as `cumsum`
+            has_partner = place < size - reach if reverse else place >= reach
+            partners = (
+                Tile(np.where(has_partner, np.roll(tile.data, -reach if reverse else reach, axis), none), tile.dtype)
+                for tile, none in zip(tiles, identity, strict=True)
+            )
+            tiles, reach = func(*partners, *tiles), 2 * reach
+        return tiles
+
     def sum(self, tile: Tile, axis: Axes = None, *, keepdims: bool = False) -> Tile:
         return _reduced(np.add, tile, axis, keepdims)
 

@@ -15,6 +15,7 @@ class Peer:
     version: str  # the one that the adapter was written for
     install: str
     is_compiled: bool = False  # it is a CUDA extension, which a stack has only on request
+    is_engine: bool = False  # only its Triton kernels are used. Of the shipped stacks, `engines` alone has it.
 
     def installed_version(self) -> str | None:
         try:
@@ -46,4 +47,6 @@ CAUSAL_CONV1D = Peer(
     "pip install setuptools wheel ninja && pip install --no-deps --no-build-isolation causal-conv1d==1.7.0",
     is_compiled=True,
 )
-PEERS = {peer.name: peer for peer in (MAMBA_SSM, TILEGYM, CAUSAL_CONV1D)}
+VLLM = Peer("vllm", "vllm", "0.36.0", "pip install --no-deps vllm==0.36.0", is_engine=True)
+SGLANG = Peer("sglang", "sglang", "1.0.1", "pip install --no-deps sglang==1.0.1", is_engine=True)
+PEERS = {peer.name: peer for peer in (MAMBA_SSM, TILEGYM, CAUSAL_CONV1D, VLLM, SGLANG)}

@@ -161,9 +161,10 @@ def _prepare(
         outcome = expectation.judge(result, implementation.tf32)
         floor_bytes = _distinct_bytes([*inputs.values(), result])
         del result
-        if entry.source == OWN_AUTOTUNER and implementation.space and implementation.autotuner:
+        last = implementation.autotuner and implementation.autotuner.last_configuration
+        if entry.source == OWN_AUTOTUNER and implementation.space and last:
             [kernels] = implementation.space.families(operator.shape_of(entry.case), gpu_of(device))
-            entry = replace(entry, configuration=implementation.autotuner.last_configuration(kernels))
+            entry = replace(entry, configuration=last(kernels))
         (eager, loop), peak = _eager_seconds(call, device), _peak_bytes(call, device)
         kept = _kept_bytes(operator.harness, function, inputs) if operator.harness and peak is not None else None
         timed = stopwatch.prepare(keeping_its_result)

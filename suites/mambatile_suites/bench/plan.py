@@ -7,7 +7,7 @@ import torch
 
 from mambatile.runtime.launch import gpu_of
 from mambatile_suites.bench import nvml
-from mambatile_suites.bench.configurations import Sources
+from mambatile_suites.bench.configurations import OWN_AUTOTUNER, Sources
 from mambatile_suites.bench.job import BenchRequest, Entry, Job
 from mambatile_suites.bench.measure import skip_for
 from mambatile_suites.bench.sources import current_commit, source_digest
@@ -63,7 +63,9 @@ def _entry(
         if (registry.is_users(impl) or (declared and gated)) and not found.supports.allows(case):
             return Skip(impl, case.name, "unsupported", "It is outside what the implementation declares.")
         space = sources and space_of(found, operator_of(case).name)
-        return sources.entry(impl, space, case, bool(found.autotuner)) if sources and space else Entry(impl, case)
+        if sources and space:
+            return sources.entry(impl, space, case, bool(found.autotuner))
+        return Entry(impl, case, None, OWN_AUTOTUNER) if sources and found.autotuner else Entry(impl, case)
     except UnavailableError as error:
         if gated:
             raise UnavailableError(f"{impl} cannot be timed: {error}") from None

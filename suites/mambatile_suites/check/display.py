@@ -37,6 +37,7 @@ def _print_counts(checked: Checked) -> None:
     print(
         f"  {checked.passed} cases agree with the reference, {checked.compared_with_triton} of them with Triton too; "
         f"{checked.unsupported} unsupported"
+        + "".join(f"; {'has' if has_it else 'lacks'} {name}" for name, has_it in checked.traits.items())
     )
 
 

@@ -183,7 +183,8 @@ def _subjects(request: CheckRequest, device: torch.device, notes: list[str]) -> 
         elif is_pinned or (impl in BACKENDS and impl not in (OURS, TORCH) and OURS in impls):
             modes = [registry.DEFAULT]  # the cuTile backends share one backward pass
         else:
-            usual = [name for name in selection.forwards(request.timed) if name in owners] or owners[:1]
+            usual = [name for name in selection.forwards(request.timed) if name in owners]
+            usual = usual or (owners[:1] if registry.is_users(impl) else _runnable(impl, device, notes))
             modes = [
                 each.name for name in (owners if impl in BACKENDS else usual) for each in registry.load(name).modes
             ]
@@ -192,6 +193,20 @@ def _subjects(request: CheckRequest, device: torch.device, notes: list[str]) -> 
         for mode in modes:
             if request.impls or impl in (OURS, TORCH) or mode == registry.DEFAULT:
                 yield Subject(impl, mode, request.declared)
+
+
+def _runnable(impl: str, device: torch.device, notes: list[str]) -> list[str]:
+    """Return a peer's usual operators, but for those that cannot run here while others can."""
+    names, reasons = selection.usual(impl), {}
+    for name in names:
+        try:
+            resolve(impl, device, name)
+        except UnavailableError as error:
+            reasons[name] = error
+    if len(reasons) == len(names):
+        return names
+    notes += [f"{impl}'s {name} was not checked: {reason}" for name, reason in reasons.items()]
+    return [name for name in names if name not in reasons]
 
 
 def _defaults(device: torch.device, notes: list[str]) -> list[str]:

@@ -67,6 +67,7 @@ class Examination(NamedTuple):
     triton_disagreement: str | None = None  # how Triton departs from the scan
     triton_error: str | None = None
     seconds: float = 0.0
+    lacked: tuple[tuple[str, str], ...] = ()  # traits, each with how it showed
 
     @property
     def fault(self) -> str | None:
@@ -85,6 +86,7 @@ class Examiner:
     tf32: bool
     device: torch.device
     complete: bool = False  # it is ours: to refuse a case is a fault, and the operator's conventions hold
+    needs_traits: bool = False  # it is one of our backends
 
     def examine(self, case: NamedCase, depth: Depth, triton: Peer | None = None) -> Examination:
         if not self.supports.allows(case):
@@ -102,6 +104,11 @@ class Examiner:
                 if judgement.fault:
                     return Examination(Outcome.WRONG, judgement.fault)
                 judgements[name] = judgement
+            traits = self._traits(trial) if depth > Depth.ONE_CALL and _is_small(inputs) else {}
+            lacked = tuple((name, each.fault) for name, each in traits.items() if each.fault)
+            if lacked and self.needs_traits:
+                return Examination(Outcome.WRONG, lacked[0][1])
+            judgements |= {name: each for name, each in traits.items() if not each.fault}
         except torch.OutOfMemoryError:
             return Examination(Outcome.OUT_OF_MEMORY, "The GPU ran out of memory.")
         except NotImplementedError as error:
@@ -117,7 +124,7 @@ class Examiner:
         element, tensor = map(
             max, zip(*((each.element_share, each.tensor_share) for each in judgements.values()), strict=True)
         )
-        found = Examination(Outcome.PASSED, "", element, tensor, tuple(filter(None, judgements)))
+        found = Examination(Outcome.PASSED, "", element, tensor, tuple(filter(None, judgements)), lacked=lacked)
         return _against(triton, trial, found) if triton else found
 
     def _without_gradients(self, case: NamedCase, why: str) -> Examination:
@@ -158,6 +165,17 @@ class Examiner:
             if held:
                 yield name, held
 
+    def _traits(self, trial: Trial[Any]) -> dict[str, Judgement]:
+        found = {}
+        for name, holds in operator_of(trial.case).traits.items():
+            try:
+                judgement = holds(trial)
+            except (CallError, NotImplementedError) as error:  # such as its own assertion that all is finite
+                judgement = Judgement(str(error))
+            if judgement:
+                found[name] = judgement
+        return found
+
     def _with_other_scalars(self, inputs: Inputs, trial: Trial[Any]) -> Judgement | None:
         """Call it on the same tensors, with one of its other arguments changed. The case's seed says which."""
         twins = [each for each in trial.case.with_other_scalars() if each != trial.case and trial.supports(each)]
@@ -191,7 +209,9 @@ class Examiner:
             return (depth == Depth.FULL or same_shape) and self.supports.allows(other)
 
         call, copy = partial(self._call, case), partial(storage.duplicate, inputs)
-        return Trial(case, inputs, result, expectation, self.tf32, call, supports, copy, self._using)
+        return Trial(
+            case, inputs, result, expectation, self.tf32, call, supports, copy, self._using, self.supports.deterministic
+        )
 
     def _using(self, use: Callable[[Function], Any]) -> Any:
         with PoisonedMemory(), torch.no_grad():

@@ -77,7 +77,15 @@ class Tally:
             reached=self._reached() if self.least > 1 else {},
             verdict=self._verdict(),
             unchecked=self._unchecked(),
+            traits=self.traits(),
         )
+
+    def traits(self) -> dict[str, bool]:
+        held = {name for each in self.seen.values() for name in each.held}
+        lacked = {name for each in self.seen.values() for name, _ in each.lacked}
+        return {
+            name: name not in lacked for name in registry.load(self.subject.operator).traits if name in held | lacked
+        }
 
     def replay(self, finding: Finding) -> str:
         words = ["mambatile", "check", "--impl", self.subject.impl, *registry.options_for(self.subject.operator)]
@@ -119,6 +127,7 @@ class Tally:
             counts.update(operator.reached_by(case))
         words = [word for values in kind.WORDS.values() for word in values]
         names = [*operator.features, *words, *kind.OPTIONS, UNCHANGED, REUSED, REPEATS, RESCALED, *operator.properties]
+        names += operator.traits
         return {name: counts[name] for name in names}
 
 
@@ -153,7 +162,10 @@ def conclude(tallies: list[Tally], notes: list[str]) -> tuple[Stage, list[Checke
             summary += f"; not checked: {', '.join(words)}"
         if unchecked := [tally.subject.impl for tally in tallies if tally.is_unchecked()]:
             summary += f"; the gradients of {', '.join(unchecked)} were not checked"
-    notes = [*notes, *(note for tally in tallies for note in (*tally.notes, *_unsupported(tally), *_known(tally)))]
+    notes = [
+        *notes,
+        *(note for tally in tallies for note in (*tally.notes, *_unsupported(tally), *_known(tally), *_lacked(tally))),
+    ]
     return Stage(CHECK, status, summary, notes, [*raised, *_disagreements(tallies)]), results
 
 
@@ -198,6 +210,13 @@ def _known(tally: Tally) -> Iterator[str]:
             )
         elif known.case in {case.name for case in tally.passed()}:
             yield f"A known fault of {known.peer} {known.version} did not show on {known.case}: {known.title}."
+
+
+def _lacked(tally: Tally) -> Iterator[str]:
+    for name in (name for name, has_it in tally.traits().items() if not has_it):
+        shown = {case: how for case, each in tally.seen.items() for trait, how in each.lacked if trait == name}
+        case = min(shown, key=lambda case: (case.bulk, case.name))
+        yield f"{tally.subject.impl} lacks {name}, which is no fault. On {case.name}: {shown[case].splitlines()[-1]}"
 
 
 def _disagreements(tallies: list[Tally]) -> Iterator[str]:

@@ -66,7 +66,9 @@ def examine(subject: Subject, case: NamedCase, depth: Depth, with_triton: bool) 
     complete = subject.impl in BACKENDS and subject.impl != TORCH
     try:
         with _running(subject, case) as function:
-            examiner = Examiner(function, implementation.supports, implementation.tf32, device, complete)
+            examiner = Examiner(
+                function, implementation.supports, implementation.tf32, device, complete, subject.impl in BACKENDS
+            )
             found = examiner.examine(case, depth, _triton if with_triton else None)
     except Exception as error:
         if is_healthy(device):

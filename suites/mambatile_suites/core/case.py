@@ -228,3 +228,8 @@ def known_name(name: str, known: Iterable[str]) -> str:
     if name not in known:
         raise CannotJudgeError(f"The declaration names {name!r}, which is none of {', '.join(known)}.")
     return name
+
+
+def ungrouped(heads: int, groups: int) -> str | None:
+    """Return the flaw of a case whose groups do not divide its heads."""
+    return f"has {groups} groups, which does not divide its {heads} heads" if heads % groups else None

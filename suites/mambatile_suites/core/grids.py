@@ -85,5 +85,7 @@ def _default_grid(on_gpu: bool, impls: Sequence[str], operators: Sequence[str]) 
     here = project.current()
     if file := here.grid_file(None, impls):
         return str(file)
-    names = operators or [selection.owners(impl)[0] for impl in impls or here.subjects] or [registry.DEFAULT]
+    names = (
+        operators or [name for impl in impls or here.subjects for name in selection.usual(impl)] or [registry.DEFAULT]
+    )
     return JOIN.join(sorted({registry.load(name).default_grids[not on_gpu] for name in names}))

@@ -60,7 +60,7 @@ class Autotuner(NamedTuple):
     """A peer's own way to choose a configuration, for a shape that has no tuning record."""
 
     function: Function
-    last_configuration: Callable[[Any], Configuration]  # given the family of its candidates
+    last_configuration: Callable[[Any], Configuration] | None = None  # given the family of its candidates
 
 
 class Configurations(NamedTuple):

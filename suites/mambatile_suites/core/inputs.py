@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mambatile_suites.core import views
 from mambatile_suites.core.case import DTYPES, NamedCase
 
 Inputs = dict[str, Any]  # a call's keyword arguments
@@ -45,3 +46,9 @@ def _dtype_for(argument: str, usual: torch.dtype, case: NamedCase) -> torch.dtyp
 def mixed(argument: str, tensor: Tensor, case: NamedCase) -> Tensor:
     """Return a tensor in its dtype for this case. Both dtypes then hold its values, so a cast to either is exact."""
     return tensor.to(_dtype_for(argument, tensor.dtype, case))
+
+
+def placed(name: str, values: Tensor, case: NamedCase, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """Return a tensor in a case's dtype and layout."""
+    lay_out = next((view for word, view in views.BY_OPTION.items() if word in case.options), views.contiguous)
+    return lay_out(mixed(name, values.to(device, dtype), case), "misaligned" in case.options)

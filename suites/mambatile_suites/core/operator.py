@@ -43,6 +43,7 @@ class Trial(Generic[C]):
     supports: Callable[[C], bool]  # whether it is declared to take such a case
     copy: Callable[[], Inputs]  # the inputs in new memory, to be changed
     using: Callable[[Callable[[Function], Any]], Any]  # hands the implementation to other code than `Operator.call`
+    is_deterministic: bool = True  # whether it is declared to give the same bits again
 
 
 Property = Callable[[Trial[C]], Judgement | None]  # None where it does not apply to the case
@@ -78,6 +79,8 @@ class Operator(Generic[C]):
     features: Mapping[str, Callable[[C], bool]] = field(default_factory=dict)
     # Besides those of every operator: inputs stay unchanged, and repeated calls give the same bits.
     properties: Mapping[str, Property[C]] = field(default_factory=dict)
+    # Our own kernels are held to these too. Of any other implementation the check only says whether it has each.
+    traits: Mapping[str, Property[C]] = field(default_factory=dict)
     # What our own kernels promise beyond that, and no other implementation is held to. Each returns a fault, if any.
     conventions: Sequence[Callable[[Inputs, Any], str | None]] = ()
     writes: tuple[str, ...] = ()  # the arguments that it updates in place

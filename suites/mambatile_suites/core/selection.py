@@ -67,6 +67,12 @@ def owners(impl: str, among: Sequence[str] = ()) -> list[str]:
         ) from None
 
 
+def usual(impl: str) -> list[str]:
+    """Return the operators that a command is about if it names none: the scan, or else all that a peer computes."""
+    found = owners(impl)
+    return found[:1] if registry.DEFAULT in found else found
+
+
 def fitting(function: Function, among: Sequence[str]) -> str:
     """Return the one operator that a function's signature fits best, or whose name it has. Among all, else the scan."""
     fit = [each for each in map(registry.load, among or forwards(registry.names())) if _fits(function, each)]

@@ -47,8 +47,12 @@ def same_bits(first: Any, second: Any) -> bool:
         return len(first) == len(second) and all(map(same_bits, first, second))
     if not isinstance(first, Tensor) or not isinstance(second, Tensor):
         return type(first) is type(second) and bool(first == second)
-    integer = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[first.itemsize]
-    return first.dtype == second.dtype and torch.equal(first.detach().view(integer), second.detach().view(integer))
+    return first.dtype == second.dtype and torch.equal(bits(first), bits(second))
+
+
+def bits(tensor: Tensor) -> Tensor:
+    """Return it as integers, of which a NaN equals itself."""
+    return tensor.detach().view({1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.itemsize])
 
 
 def cloned(result: Any) -> Any:

@@ -9,7 +9,7 @@ from mambatile_suites.gate.drift import copy_bandwidth
 from mambatile_suites.gate.model import CHECK, COMPILE, Measurement, Run
 from mambatile_suites.gate.wording import duration
 
-PEERS = ("mamba_ssm", "tilegym", "causal_conv1d", "torch.compile")
+PEERS = ("mamba_ssm", "tilegym", "causal_conv1d", "vllm", "sglang", "torch.compile")
 Pair = tuple[str, str]  # (impl, case)
 # Of the memory floor. An honest call can beat it a little: writes may stay in the L2 cache, and a step reads only some
 # of its pool's slots.

@@ -162,6 +162,7 @@ class Checked:
     reached: dict[str, int] = field(default_factory=dict)  # by feature and property: how many cases had it
     verdict: str = ""  # in a word or two; without it, the counts tell
     unchecked: list[str] = field(default_factory=list)  # dtypes and options that it declared away, or always refused
+    traits: dict[str, bool] = field(default_factory=dict)  # whether it has each, of those that a case tried
 
 
 @dataclass(frozen=True)

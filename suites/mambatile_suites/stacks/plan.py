@@ -17,7 +17,8 @@ LATEST = "latest"
 FILES = "files"  # no torch: enough for the commands that read run files alone
 FILES_NEED = ["filelock", "jinja2", "msgspec", "numpy", "packaging", "rich", "typer"]
 PEER_VERSIONS = {peer.distribution: peer.version for peer in PEERS.values()}
-COMPILED = {peer.distribution for peer in PEERS.values() if peer.is_compiled}  # only by --with, or by a lock's line
+COMPILED = {peer.distribution for peer in PEERS.values() if peer.is_compiled}
+OPTIONAL = COMPILED | {peer.distribution for peer in PEERS.values() if peer.is_engine}  # by --with, or by a lock's line
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ def make_plan(request: StackRequest, flavour: Flavour, root: Path) -> Plan:
     own_torch = "torch" in overrides
     left_out = {"mambatile", *PEER_VERSIONS, *(["torch"] if own_torch else [])}
     needs = [line for line in project_requirements(root) if Requirement(line).name not in left_out]
-    peers = {peer: f"{peer}=={version}" for peer, version in PEER_VERSIONS.items() if peer not in COMPILED}
+    peers = {peer: f"{peer}=={version}" for peer, version in PEER_VERSIONS.items() if peer not in OPTIONAL}
     name, pins = request.stack, list[Pin]()
 
     if name == LATEST:

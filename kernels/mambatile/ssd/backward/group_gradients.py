@@ -14,11 +14,13 @@ import torch
 from torch import Tensor
 
 from mambatile.runtime.launch import Launch
+from mambatile.ssd import finite
 from mambatile.ssd.backward.runs import heads_of
+from mambatile.ssd.packing import counted
 from mambatile.ssd.problem import ScanProblem
 from mambatile.ssd.scaling import Unit, stored_unit, times
 from mambatile.ssd.steps import SHARE, WEIGHT
-from mambatile.ssd.tiles import Int, cdiv, fit, operand, optional, per_token, rows, state_tile, unbounded
+from mambatile.ssd.tiles import Bool, Int, cdiv, fit, operand, optional, per_token, rows, state_tile, unbounded
 from mambatile.ssd.workspace import States, Workspace
 
 READ = 0  # [t]: dy[t] . S C[t]
@@ -33,6 +35,13 @@ class GroupConfig:
     latency: int = 3  # hint on the loads in the loop; 0 gives none
     occupancy: int = 1
     warps: int = 8
+
+
+class Walk(NamedTuple):
+    """What is left of a walk in either direction."""
+
+    states: States
+    copies: finite.Copies | None
 
 
 class Groups(NamedTuple):
@@ -50,14 +59,16 @@ def store_sum(sums: ct.Array, index: tuple[int, int, int, int], tile: ct.Tile, u
 @ct.kernel
 def group_gradients(
     dy: ct.Array, x: ct.Array, B: ct.Array, C: ct.Array, tokens: ct.Array,
+    of_B: ct.Array, B_is_made: ct.Array, of_C: ct.Array, C_is_made: ct.Array,
     states: ct.Array, units: ct.Array, dstates: ct.Array, dunits: ct.Array,
     dscores: ct.Array, dB: ct.Array, dC: ct.Array, sums: ct.Array, chunks: int, runs: int,
-    L: Int, P: Int, P_TILES: Int, N: Int, LATENCY: Int,
+    L: Int, P: Int, P_TILES: Int, N: Int, PACKED: Bool, LATENCY: Int,
 ) -> None:  # fmt: skip
     n_tiles = ct.cdiv(B.shape[3], N)
     n, run, row = ct.bid(0) % n_tiles, ct.bid(0) // n_tiles % runs, ct.bid(0) // (n_tiles * runs)
     batch, chunk = row // chunks, row % chunks
     group, first, stop = heads_of(run, runs, x, B)
+    B, C = finite.either(B, of_B, B_is_made, PACKED), finite.either(C, of_C, C_is_made, PACKED)
 
     bs, cs = rows(B, (batch, chunk, group, n), L, N, 0), rows(C, (batch, chunk, group, n), L, N, 0)
     scores = unbounded(ct.load(dscores, (row, run, 0, 0), (1, 1, L, L)).reshape((L, L)), x)
@@ -74,8 +85,10 @@ def group_gradients(
             written = ct.mma(operand(rows(x, (batch, chunk, head, p), L, P, LATENCY), dy), operand(dstate, dy), written)
             carried = carried + state.astype(ct.float32) * dstate.astype(ct.float32)
         unit, dunit = stored_unit(units, states, row, head, LATENCY), stored_unit(dunits, dstates, row, head, LATENCY)
-        dcs = dcs + read * times(per_token(tokens, (batch, head, SHARE, chunk), L, LATENCY)[:, None], unit)
-        dbs = dbs + written * times(per_token(tokens, (batch, head, WEIGHT, chunk), L, LATENCY)[:, None], dunit)
+        share = per_token(tokens, (batch, head, SHARE, chunk), L, LATENCY)[:, None]
+        dcs = dcs + counted(read * times(share, unit), share, PACKED)
+        weight = per_token(tokens, (batch, head, WEIGHT, chunk), L, LATENCY)[:, None]
+        dbs = dbs + counted(written * times(weight, dunit), weight, PACKED)
         store_sum(sums, (row, head, n, READ), read * cs, unit, None)
         store_sum(sums, (row, head, n, WRITTEN), written * bs, None, dunit)
         store_sum(sums, (row, head, n, CARRIED), carried.reshape((L, P * N // L)), unit, dunit)
@@ -93,14 +106,16 @@ def allocate(problem: ScanProblem, work: Workspace, dB: Tensor, dC: Tensor, runs
 
 
 def launch(
-    problem: ScanProblem, dy: Tensor, work: Workspace, given: tuple[States, States, Tensor], groups: Groups,
+    problem: ScanProblem, dy: Tensor, work: Workspace, given: tuple[Walk, Walk, Tensor], groups: Groups,
     config: GroupConfig,
 ) -> Launch:  # fmt: skip
     """Given the states, their gradients and the scores'."""
     shape, runs = problem.shape, groups.dB.shape[2]
     P, N = fit(config.headdim_tile, shape.headdim), fit(config.dstate_tile, shape.dstate)
-    states = [optional(array) for each in given[:2] for array in (each.values, each.units)]
-    arrays = (dy, problem.x, problem.B, problem.C, work.tokens, *states, given[2], *groups)
-    arguments = (*arrays, work.chunks, runs, work.chunk, P, cdiv(shape.headdim, P), N, config.latency)
+    states = [optional(array) for each in given[:2] for array in (each.states.values, each.states.units)]
+    copies = [array for each in given[:2] for array in finite.arguments(each.copies)[1:]]
+    arrays = (dy, problem.x, problem.B, problem.C, work.tokens, *copies, *states, given[2], *groups)
+    sizes = (work.chunks, runs, work.chunk, P, cdiv(shape.headdim, P), N)
+    arguments = (*arrays, *sizes, work.marks is not None, config.latency)
     blocks = shape.batch * work.chunks * runs * cdiv(shape.dstate, N)
     return Launch(group_gradients, (blocks,), arguments, config.occupancy, config.warps)

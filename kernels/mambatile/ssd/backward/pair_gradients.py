@@ -96,6 +96,7 @@ def pair_gradients(
     if PACKED:
         counts = counts & (ct.gather(marks, (row, t)) == ct.gather(marks, (row, s)))
     scores = dots_of(C, B, (batch, later, earlier, group), T, N, N_TILES, 0)
+    scores = ct.where(counts, scores, 0.0) if PACKED else scores
     own_scores, scores = ct.sum(ct.where(t == s, scores, 0.0), axis=1, keepdims=True), ct.where(t > s, scores, 0.0)
 
     total = ct.zeros((T, T), ct.float32)
@@ -104,7 +105,11 @@ def pair_gradients(
         g_t = per_token(tokens, (batch, head, LOG_DECAY, later), T, LATENCY)[:, None]
         g_s = per_token(tokens, (batch, head, LOG_DECAY, earlier), T, LATENCY)[None, :]
         step = per_token(tokens, (batch, head, STEP, earlier), T, LATENCY)[None, :]
-        decayed = dots * exp2(ct.where(counts, g_t - g_s, -math.inf))
+        if PACKED:  # another sequence's dots and steps may be NaN
+            decayed = ct.where(counts, dots * exp2(g_t - g_s), 0.0)
+            step = ct.where(counts, step, 0.0)
+        else:
+            decayed = dots * exp2(ct.where(counts, g_t - g_s, -math.inf))
         total, pairs = total + decayed * step, decayed * scores
         store_sum(sums, (row, head, INTO, j, i), pairs * step, 1)
         store_sum(sums, (row, head, OUT_OF, i, j), pairs, 0)

@@ -17,27 +17,26 @@ memory that the states held.
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import partial
-from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from mambatile.runtime.launch import Gpu, Launch, gpu_of
+from mambatile.runtime.registration import new_contiguous
 from mambatile.runtime.replay import replayed
-from mambatile.ssd import chunk_cumsum, compute_out, fwd_pass_state, wide, workspace
+from mambatile.ssd import chunk_cumsum, compute_out, finite, fwd_pass_state, wide, workspace
 from mambatile.ssd.backward import channel_gradients, group_gradients, pair_gradients, step_gradients, totals
+from mambatile.ssd.backward.group_gradients import Walk
 from mambatile.ssd.backward.policy import Config
 from mambatile.ssd.backward.space import config_for
 from mambatile.ssd.problem import PER_ROW, TENSORS, ScanProblem
 from mambatile.ssd.steps import SHARE
 from mambatile.ssd.tiles import operand_dtype
-from mambatile.ssd.workspace import Operands, States, Workspace
+from mambatile.ssd.workspace import Operands, Workspace
 
 Gradients = dict[str, Tensor]  # by the name of the input
 OF_THE_HEADS = {"dt", "A", "B", "C", "D", "dt_bias"}  # what needs the pairs and the states
-
-_inputs = attrgetter(*TENSORS)
 
 
 def gradients(
@@ -51,7 +50,7 @@ def gradients(
 
     `into` may hold the memory for some that are wanted, of x, dt, B, C and z.
     """
-    x, inputs = problem.x, _inputs(problem)
+    x, inputs = problem.x, problem.tensors
     # The kernels would load any other layout element by element. The gradient of a sum has strides of 0.
     dout = x.new_zeros(x.shape) if dout is None else dout if dout.stride(3) == 1 else dout.contiguous()
     if wide.is_wide(problem.shape, (dout, dfinal, *inputs[: len(PER_ROW)], *into.values())):
@@ -66,7 +65,7 @@ def _row_by_row(
     problem: ScanProblem, dout: Tensor, dfinal: Tensor | None, wanted: Collection[str], into: Mapping[str, Tensor]
 ) -> list[Tensor]:
     own = [name for name in wanted if name in PER_ROW and name != "initial_states"]
-    whole = {name: into[name] if name in into else _new_like(getattr(problem, name)) for name in own}
+    whole = {name: into[name] if name in into else new_contiguous(getattr(problem, name)) for name in own}
     summed: dict[str, Any] = {name: getattr(problem, name).float() for name in wanted if name not in PER_ROW}
     rows = []
     for index in range(problem.shape.batch):
@@ -86,7 +85,9 @@ def _passes(
     problem: ScanProblem, dout: Tensor, dfinal: Tensor | None, wanted: Collection[str], into: Mapping[str, Tensor]
 ) -> list[Tensor]:
     shape, device = problem.shape, problem.x.device
-    gpu, inputs = gpu_of(device), (*_inputs(problem), dout, dfinal, *into.values())
+    if problem.seq_idx is not None:
+        problem, dout = finite.with_exchangeable_operands(problem), finite.exchangeable(dout)
+    gpu, inputs = gpu_of(device), (*problem.tensors, dout, dfinal, *into.values())
     config, by_channel = config_for(shape, gpu, device), problem.D is not None and problem.D.ndim == 2
     dtypes = [None if each is None else each.dtype for each in inputs]
     key = (shape, config, gpu, tuple(wanted), tuple(into), by_channel, *dtypes, problem.dt_softplus, *problem.dt_limit)
@@ -100,38 +101,40 @@ def _plan(
     problem = replace(like, cu_seqlens=None, **dict(zip(TENSORS, inputs, strict=False)))
     dy, dfinal, *into = inputs[len(TENSORS) :]
     x, shape = problem.x, problem.shape
-    found = {name: _new_like(each) for name in TENSORS if (each := getattr(problem, name)) is not None}
+    found = {name: new_contiguous(each) for name in TENSORS if (each := getattr(problem, name)) is not None}
     found |= zip(given, into, strict=True)
     work = workspace.allocate(problem, config.layout.chunk, config.layout.head_major, values=SHARE + 1)
     # Each walk ends here, and the last one leaves the initial state's gradient.
     end = found["initial_states"] = x.new_empty((shape.batch, shape.heads, *shape[4:6]), dtype=torch.float32)
     launches = [chunk_cumsum.launch(problem, work, config.chunk_cumsum)]
 
-    def walked(operands: Operands) -> States:
-        states = fwd_pass_state.allocate(shape, operands, work, config.fwd_pass_state)
-        launches.extend(fwd_pass_state.launches(problem, operands, work, states, end, config.fwd_pass_state))
-        return states
+    def walked(operands: Operands, spare: Tensor | None) -> tuple[Operands, Walk]:
+        copying, copies = finite.launches(operands.x, operands.B, work.weighing(operands.reverse), gpu, spare)
+        operands, tiling = operands._replace(copies=copies), config.fwd_pass_state
+        states = fwd_pass_state.allocate(shape, operands, work, tiling)
+        launches.extend(copying + fwd_pass_state.launches(problem, operands, work, states, end, tiling))
+        return operands, Walk(states, copies)
 
-    ungated = Operands.of(problem)._replace(z=None)
-    states = walked(ungated)
+    ungated, forward = walked(Operands.of(problem)._replace(z=None), None)
     if problem.z is not None:
-        dout, dy = dy, x.new_empty(x.shape, dtype=operand_dtype(x.dtype))
-        launches.append(compute_out.launch(shape, ungated, work, states, dy, config.compute_out, gpu))
+        dout, dy = dy, finite.new_copy(x.new_empty(x.shape, dtype=operand_dtype(x.dtype)))
+        launches.append(compute_out.launch(shape, ungated, work, forward.states, dy, config.compute_out, gpu))
         launches.append(channel_gradients.gate_launch(dout, problem.z, dy, found["z"]))
-    reverse = Operands(dy, problem.C, problem.B, problem.D, None, dfinal, reverse=True)
-    dstates = walked(reverse)
+    # dx is written last, each tile after its dy is read. Until then its memory can hold the copy of dy.
+    spare = found["x"] if dy.dtype == x.dtype and finite.is_exchangeable(found["x"]) else None
+    reverse, backward = walked(Operands(dy, problem.C, problem.B, problem.D, None, dfinal, reverse=True), spare)
     if not OF_THE_HEADS.isdisjoint(wanted):
-        launches += _of_the_heads(problem, dy, work, (states, dstates), config, found)
+        launches += _of_the_heads(problem, dy, work, (forward, backward), config, found)
     if "D" in wanted and found["D"].ndim == 2:
         found["D"] = channel_gradients.allocate_skip_parts(x)
         launches.append(channel_gradients.skip_launch(dy, x, found["D"]))
     if "x" in wanted:
-        launches.append(compute_out.launch(shape, reverse, work, dstates, found["x"], config.dx, gpu))
+        launches.append(compute_out.launch(shape, reverse, work, backward.states, found["x"], config.dx, gpu))
     return launches, [found[name] for name in wanted]
 
 
 def _of_the_heads(
-    problem: ScanProblem, dy: Tensor, work: Workspace, walks: tuple[States, States], config: Config, found: Gradients
+    problem: ScanProblem, dy: Tensor, work: Workspace, walks: tuple[Walk, Walk], config: Config, found: Gradients
 ) -> list[Launch]:
     shape, dB, dC = problem.shape, found["B"], found["C"]
     runs = shape.groups * min(config.runs.splits, shape.heads // shape.groups)
@@ -139,7 +142,7 @@ def _of_the_heads(
     groups = group_gradients.allocate(problem, work, dB, dC, runs, config.group_gradients)
     steps = step_gradients.allocate(problem, work, found["dt"])
     # A sum that no input has goes to spare memory.
-    sums = [found[n] if n in found and found[n].ndim == 1 else _new_like(problem.A) for n in step_gradients.PARTS]
+    sums = [found[n] if n in found and found[n].ndim == 1 else new_contiguous(problem.A) for n in step_gradients.PARTS]
     return [
         pair_gradients.launch(problem, dy, work, pairs, config.pair_gradients),
         group_gradients.launch(problem, dy, work, (*walks, pairs.dscores), groups, config.group_gradients),
@@ -147,7 +150,3 @@ def _of_the_heads(
         totals.of_heads(steps.parts, *sums),
         *([totals.of_runs(groups.dB, groups.dC, dB, dC)] if runs > shape.groups else []),
     ]
-
-
-def _new_like(tensor: Tensor) -> Tensor:
-    return tensor.new_empty(tensor.shape)

@@ -21,7 +21,7 @@ from mambatile.runtime.activations import sigmoid, softplus
 from mambatile.runtime.launch import Launch
 from mambatile.ssd.backward.group_gradients import CARRIED, READ, WRITTEN
 from mambatile.ssd.backward.pair_gradients import INTO, OUT_OF, OWN, SKIPPED
-from mambatile.ssd.packing import load_marks
+from mambatile.ssd.packing import counted, load_marks, running_sum
 from mambatile.ssd.problem import ScanProblem
 from mambatile.ssd.steps import LOG_DECAY, SHARE, STEP, WEIGHT, biased, weights
 from mambatile.ssd.tiles import Bool, Int, cdiv, optional
@@ -80,11 +80,14 @@ def step_gradients(
         ct.gather(tokens, (batch, head, SHARE, token)),
         ct.gather(tokens, (batch, head, WEIGHT, token - 1)),
     )
-    da = ct.extract(share, (0, L - 1), (H, 1)) * ct.sum(carried, axis=1, keepdims=True)
-    da = da + ct.cumsum(share * read + (into - step * out_of), axis=1, reverse=True)
-    da = da + ct.cumsum(weight_before * written_before, axis=1)
-    left = weights(1.0, g, load_marks(marks, row, L, 0) if PACKED else None, L, H)
-    dd = ct.gather(A, head).astype(ct.float32) * da + left * written + out_of + own
+    sequence, carry = load_marks(marks, row, L, 0) if PACKED else None, ct.extract(share, (0, L - 1), (H, 1))
+    da = counted(carry * ct.sum(carried, axis=1, keepdims=True), carry, PACKED)
+    da = da + running_sum(counted(share * read, share, PACKED) + (into - step * out_of), sequence, True)
+    # The token before a chunk's first is another chunk's.
+    weight_before = ct.where(r > 0, weight_before, 0.0) if PACKED else weight_before
+    da = da + ct.cumsum(counted(weight_before * written_before, weight_before, PACKED), axis=1)
+    left = weights(1.0, g, sequence, L, H)
+    dd = ct.gather(A, head).astype(ct.float32) * da + counted(left * written, left, PACKED) + out_of + own
 
     dd = through_activations(dd, biased(dt, dt_bias, batch, token, head, BIAS), low, high, SOFTPLUS)
     ct.scatter(ddt, (batch, token, head), dd.astype(ddt.dtype))

@@ -6,14 +6,14 @@ from typing import Any, Self
 import torch
 
 from mambatile.runtime.launch import Gpu, Launch
-from mambatile.ssd import scaling, sequence_states
+from mambatile.ssd import finite, scaling, sequence_states
 from mambatile.ssd.fused import prepare, segment_states
 from mambatile.ssd.fused.segment_states import GainConfig
 from mambatile.ssd.fused.segments import CATCH_UP, CHAIN, RELAY, Cuts, fit_skew
 from mambatile.ssd.fused.walk import AT_A_STOP, IN_A_BRANCH, NOT_AT_ALL, WalkConfig, walk
-from mambatile.ssd.fused.workspace import MARK, L, allocate
+from mambatile.ssd.fused.workspace import L, allocate
 from mambatile.ssd.problem import Result, ScanProblem
-from mambatile.ssd.steps import WEIGHT
+from mambatile.ssd.steps import MARK, WEIGHT, Weighing
 from mambatile.ssd.tiles import cdiv, fit, optional
 
 # What getting its state costs a block, in chunks of its own walk.
@@ -39,8 +39,9 @@ def launches(problem: ScanProblem, result: Result, config: Config, gpu: Gpu) -> 
     walks, parts = shape.batch * shape.heads * cdiv(shape.headdim, P), cdiv(shape.dstate, N)
     segments = min(config.cuts.segments, work.chunks)
     join = config.cuts.join if segments > 1 else None
-    found = [prepare.launch(problem, work)]
-    weighing = scaling.Weighing(work.tokens, True, L, WEIGHT, weighs_B=False)
+    weighing = Weighing(work.tokens, True, L, WEIGHT, weighs_B=False, packed=problem.seq_idx is not None)
+    copying, copies = finite.launches(problem.x, problem.B, weighing, gpu)
+    found = [prepare.launch(problem, work), *copying]
     found += scaling.launches(problem.x, problem.B, problem.C, problem.A, weighing, work.bounds)
 
     skew, gained = 0, None
@@ -48,7 +49,7 @@ def launches(problem: ScanProblem, result: Result, config: Config, gpu: Gpu) -> 
     if join == CHAIN:
         skew = fit_skew(N * PER_COLUMN_CHAINED / tiling.occupancy, work.chunks, segments)
         gained = segment_states.allocate(problem, segments)
-        found.append(segment_states.launch(problem, work, gained, segments, skew, config.segment_gains))
+        found.append(segment_states.launch(problem, work, copies, gained, segments, skew, config.segment_gains))
     elif join == CATCH_UP:
         skew = fit_skew(work.chunks / segments * PER_CHUNK_CAUGHT_UP, work.chunks, segments)
     elif join == RELAY:  # no launch may hold two segments of one walk
@@ -59,7 +60,19 @@ def launches(problem: ScanProblem, result: Result, config: Config, gpu: Gpu) -> 
     keep = NOT_AT_ALL if ends is None else IN_A_BRANCH if tiling.occupancy == 1 else AT_A_STOP
     options = (initial is not None, problem.seq_idx is not None, keep, join == CHAIN, join == CATCH_UP)
     states = (optional(work.entering), result.final_states, *(gained or (0, 0)))
-    common = (*inputs, *states, segments, skew, P, N, *options, tiling.swap, tiling.latency, tiling.bulk_states)
+    common = (
+        *inputs,
+        *finite.arguments(copies),
+        *states,
+        segments,
+        skew,
+        P,
+        N,
+        *options,
+        tiling.swap,
+        tiling.latency,
+        tiling.bulk_states,
+    )
 
     partial = None
     for n in range(parts):
@@ -77,5 +90,5 @@ def launches(problem: ScanProblem, result: Result, config: Config, gpu: Gpu) -> 
         chunks = sequence_states.Chunks(
             work.tokens, marks, work.entering, None, by_chunk=False, transposed=not tiling.swap
         )
-        found += sequence_states.launches(problem, chunks, result.varlen_states, gpu)
+        found += sequence_states.launches(problem, chunks, copies, result.varlen_states, gpu)
     return found

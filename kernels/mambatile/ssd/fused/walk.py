@@ -12,13 +12,14 @@ from dataclasses import dataclass
 
 import cuda.tile as ct
 
-from mambatile.ssd import tiles
+from mambatile.runtime.requests import count_ended
+from mambatile.ssd import finite, tiles
 from mambatile.ssd.fused.segment_states import chained, gain_and_carry
 from mambatile.ssd.fused.segments import first_chunk
-from mambatile.ssd.fused.workspace import MARK, L, carry_of, line, load_tokens, shares
-from mambatile.ssd.packing import count_ended
-from mambatile.ssd.scaling import Unit, bounds_of, largest, over, times, unit_for
-from mambatile.ssd.steps import LOG_DECAY, STEP, WEIGHT
+from mambatile.ssd.fused.workspace import L, carry_of, line, load_tokens, shares
+from mambatile.ssd.packing import counted
+from mambatile.ssd.scaling import Unit, bounds_of, largest, mixing_units, over, times, unit_for
+from mambatile.ssd.steps import LOG_DECAY, MARK, STEP, WEIGHT
 from mambatile.ssd.tiles import Bool, Int, across, add_dots, by_token, exact, operand, oriented, rows, state_at
 
 CATCH_UP_LATENCY = 4
@@ -38,20 +39,69 @@ class WalkConfig:
     bulk_states: bool = True  # TMA for the states before and after the loop: quick, but they may slow the loop
 
 
+Held = tuple[ct.Tile, Unit, Unit]  # a state; in float16 its unit, which is the last weighted x's, and a bound on it
+Options = tuple[bool, bool, bool, bool, bool, int]  # PACKED, SWAP, SKIP, GATE, ADD, LATENCY
+
+
+def held_as(state: ct.Tile, x: ct.Array, SWAP: bool) -> Held:
+    """From a [P, N] state to what `through_chunk` carries."""
+    state = oriented(state, not SWAP)
+    unit, bound = (ct.full((1, 1), 1.0, ct.float32), largest(state)) if x.dtype == ct.float16 else (None, None)
+    return state, unit, bound
+
+
 def advanced(
     carried: ct.Tile, values: ct.Tile, xs: ct.Tile, bs: ct.Tile, x: ct.Array, unit: Unit, SWAP: bool
 ) -> ct.Tile:
-    weighted = operand(oriented(xs, SWAP) * over(across(line(values, WEIGHT), not SWAP), unit), x)
-    left, right = (weighted, operand(bs, x)) if SWAP else (operand(bs, x).transpose(), weighted)
+    weighted, bs = operand(xs * over(across(line(values, WEIGHT), not SWAP), unit), x), operand(bs, x)
+    left, right = (weighted, bs) if SWAP else (bs.transpose(), weighted)
     return ct.mma(left, right, carried)
 
 
 def mixing(values: ct.Tile, bs: ct.Tile, cs: ct.Tile, unit: Unit, PACKED: bool, SWAP: bool) -> ct.Tile:
-    """[t, s] = what x[s] adds to y[t]."""
     scores = add_dots(ct.zeros((L, L), ct.float32), exact(cs), exact(bs), SWAP)
     mask = tiles.reaches(line(values, MARK) if PACKED else None, L, SWAP)
-    decayed = scores * tiles.causal_decay(line(values, LOG_DECAY), mask, SWAP)
-    return decayed * over(across(line(values, STEP), SWAP), unit)
+    steps = over(across(line(values, STEP), SWAP), unit)
+    return tiles.mixing_weights(scores, line(values, LOG_DECAY), steps, mask, PACKED, SWAP)
+
+
+def through_chunk(
+    carried: Held, arrays: tuple[ct.Array, ...], index: tuple[int, ...], skip: ct.Tile | None, P: int, N: int,
+    options: Options,
+) -> Held:  # fmt: skip
+    """Write one chunk's output, and return the state after it."""
+    (state, held, bound), (x, B, C, tokens, bounds, z, partial, y) = carried, arrays
+    (batch, chunk, row, head, group, p, n), (PACKED, SWAP, SKIP, GATE, ADD, LATENCY) = index, options
+    late = x.dtype == ct.float16 and not SWAP  # added before the last matmul, the skip term crashes tileiras 13.4
+
+    place = (batch, chunk, head, p)
+    xs = oriented(rows(x, place, L, P, LATENCY), SWAP)
+    bs, cs = rows(B, (batch, chunk, group, n), L, N, LATENCY), rows(C, (batch, chunk, group, n), L, N, LATENCY)
+    values = load_tokens(tokens, row, head, LATENCY)
+    of_weighted, of_mix, gained = bounds_of(bounds, x, row, head, LATENCY)
+    of_steps, of_mix = mixing_units(of_mix, bounds, row, head, L, PACKED, SWAP, False)
+    of_state = None if bound is None else unit_for(bound)
+
+    out = ct.zeros((P, L) if SWAP else (L, P), ct.float32)
+    out = add_dots(out, operand(cs, x), oriented(operand(times(state, over(held, of_state)), x), not SWAP), SWAP)
+    mix = operand(mixing(values, bs, cs, of_steps, PACKED, SWAP), x)
+    carry = carry_of(values, PACKED)
+    state = counted(state * times(carry, over(held, of_weighted)), carry, PACKED)
+    state = advanced(state, values, xs, bs, x, of_weighted, SWAP)
+
+    share = by_token(shares(values, PACKED), SWAP)
+    out = counted(out * times(share, over(of_state, of_mix)), share, PACKED)
+    if SKIP and not late:
+        out = out + xs * over(skip, of_mix)
+    if ADD:
+        out = out + over(oriented(rows(partial, place, L, P, LATENCY), SWAP), of_mix)
+    out = times(ct.mma(operand(xs, x), mix, out) if SWAP else ct.mma(mix, operand(xs, x), out), of_mix)
+    if SKIP and late:
+        out = out + xs * skip
+    if GATE:
+        out = tiles.gated(out, oriented(rows(z, place, L, P, LATENCY), SWAP))
+    ct.store(y, place, oriented(out.astype(y.dtype), SWAP).reshape((1, L, 1, P)))
+    return state, of_weighted, None if bound is None else counted(bound * carry, carry, PACKED) + gained
 
 
 def last_chunk(cu_seqlens: ct.Array, number: int) -> int:
@@ -73,6 +123,7 @@ def keep(entering: ct.Array, number: int, own: tuple[int, int, int, int], state:
 @ct.kernel
 def walk(
     x: ct.Array, B: ct.Array, C: ct.Array, initial: ct.Array, tokens: ct.Array, bounds: ct.Array, cu_seqlens: ct.Array,
+    of_x: ct.Array, of_B: ct.Array, are_made: ct.Array,
     entering: ct.Array, final: ct.Array, gains: ct.Array, carries: ct.Array, segments: int, skew: int, P: Int, N: Int,
     INITIAL: Bool, PACKED: Bool, KEEP: Int, CHAIN: Bool, CATCH_UP: Bool, SWAP: Bool, LATENCY: Int, BULK: Bool,
     D: ct.Array, z: ct.Array, partial: ct.Array, y: ct.Array, n: int, SKIP: Bool, GATE: Bool, ADD: Bool, first: int,
@@ -81,21 +132,21 @@ def walk(
     p, head, rest = item % p_tiles, item // p_tiles % heads, item // (p_tiles * heads)
     batch, segment, group = rest % x.shape[0], rest // x.shape[0], head // (heads // B.shape[2])
     begin, end = first_chunk(segment, chunks, segments, skew), first_chunk(segment + 1, chunks, segments, skew)
-    own = (batch, head, p, n)
+    own, x, B = (batch, head, p, n), finite.either(x, of_x, are_made, PACKED), finite.either(B, of_B, are_made, PACKED)
 
     state = state_at(initial, own, P, N) if INITIAL else ct.zeros((P, N), ct.float32)
     if CHAIN:
-        state = chained(state, gains, carries, own, x.shape[0], segment, BULK)
+        state = chained(state, gains, carries, own, x.shape[0], segment, PACKED, BULK)
     elif CATCH_UP:
-        gain, carry = gain_and_carry(x, B, tokens, bounds, own, 0, begin, P, N, PACKED, CATCH_UP_LATENCY)
-        state = state * carry + gain
+        gain, carry = gain_and_carry(
+            x, B, tokens, bounds, own, batch * chunks, 0, begin, P, N, PACKED, CATCH_UP_LATENCY
+        )
+        state = counted(state * carry, carry, PACKED) + gain
     elif segment > 0:  # a relay
         state = state_at(final, own, P, N)
-    state = oriented(state, not SWAP)
-    # In float16 the state is held in the unit of the last weighted x, to which the matmul adds.
-    bound, held = (largest(state), ct.full((1, 1), 1.0, ct.float32)) if x.dtype == ct.float16 else (None, None)
+    carried = held_as(state, x, SWAP)
     skip = across(tiles.skip_weights(D, head, p, P), SWAP) if SKIP else None
-    late = x.dtype == ct.float16 and not SWAP  # added before the last matmul, it crashes tileiras 13.4's scheduler
+    arrays, options = (x, B, C, tokens, bounds, z, partial, y), (PACKED, SWAP, SKIP, GATE, ADD, LATENCY)
 
     number, due = next_ending(cu_seqlens, begin) if KEEP else (0, 0)
     stops = count_ended(cu_seqlens, end * L) - number if KEEP == AT_A_STOP else 0
@@ -105,42 +156,15 @@ def walk(
             stop = min(max(last_chunk(cu_seqlens, number + turn), begin), end)
 
         for chunk in range(begin, stop):
-            place = (batch, chunk, head, p)
-            xs = rows(x, place, L, P, LATENCY)
-            bs, cs = rows(B, (batch, chunk, group, n), L, N, LATENCY), rows(C, (batch, chunk, group, n), L, N, LATENCY)
-            values = load_tokens(tokens, batch * chunks + chunk, head, LATENCY)
-            of_weighted, of_mix, gained = bounds_of(bounds, x, batch * chunks + chunk, head, LATENCY)
-            entered, of_state = times(state, held), None if bound is None else unit_for(bound)
-
-            out = ct.zeros((P, L) if SWAP else (L, P), ct.float32)
-            out = add_dots(
-                out, operand(cs, x), oriented(operand(times(state, over(held, of_state)), x), not SWAP), SWAP
-            )
-            mix = operand(mixing(values, bs, cs, of_mix, PACKED, SWAP), x)
-            carry = carry_of(values, PACKED)
-            state = advanced(state * times(carry, over(held, of_weighted)), values, xs, bs, x, of_weighted, SWAP)
-            if bound is not None:
-                bound, held = bound * carry + gained, of_weighted
-
-            xs = oriented(xs, SWAP)
-            out = out * times(by_token(shares(values, PACKED), SWAP), over(of_state, of_mix))
-            if SKIP and not late:
-                out = out + xs * over(skip, of_mix)
-            if ADD:
-                out = out + over(oriented(rows(partial, place, L, P, LATENCY), SWAP), of_mix)
-            out = times(ct.mma(operand(xs, x), mix, out) if SWAP else ct.mma(mix, operand(xs, x), out), of_mix)
-            if SKIP and late:
-                out = out + xs * skip
-            if GATE:
-                out = tiles.gated(out, oriented(rows(z, place, L, P, LATENCY), SWAP))
-            ct.store(y, place, oriented(out.astype(y.dtype), SWAP).reshape((1, L, 1, P)))
+            entered, index = times(carried[0], carried[1]), (batch, chunk, batch * chunks + chunk, head, group, p, n)
+            carried = through_chunk(carried, arrays, index, skip, P, N, options)
             if KEEP == IN_A_BRANCH and chunk == due:
                 keep(entering, number, own, entered, SWAP)
                 number, due = next_ending(cu_seqlens, chunk + 1)
 
         begin = stop
         if KEEP == AT_A_STOP and turn < stops:
-            keep(entering, number + turn, own, times(state, held), SWAP)
+            keep(entering, number + turn, own, times(carried[0], carried[1]), SWAP)
 
     if not (CHAIN or CATCH_UP) or segment == segments - 1:
-        ct.store(final, own, oriented(times(state, held), not SWAP)[None, None], allow_tma=BULK)
+        ct.store(final, own, oriented(times(carried[0], carried[1]), not SWAP)[None, None], allow_tma=BULK)

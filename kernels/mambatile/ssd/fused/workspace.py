@@ -8,12 +8,11 @@ from torch import Tensor
 
 from mambatile.ssd.packing import state_share
 from mambatile.ssd.problem import ScanProblem
-from mambatile.ssd.scaling import new_lanes
-from mambatile.ssd.steps import LOG_DECAY
+from mambatile.ssd.scaling import new_bounds
+from mambatile.ssd.steps import LOG_DECAY, MARK
 from mambatile.ssd.tiles import cdiv, hint, operand_dtype
 
 L = 64  # tokens in a chunk: the fewest that fill Hopper's tensor cores
-MARK = 3
 
 
 class Workspace(NamedTuple):
@@ -36,7 +35,7 @@ def allocate(problem: ScanProblem, swap: bool) -> Workspace:
     if problem.cu_seqlens is not None:
         state = (shape.headdim, shape.dstate) if swap else (shape.dstate, shape.headdim)
         entering = x.new_empty((len(problem.cu_seqlens) | 1, shape.heads, *state), dtype=operand_dtype(x.dtype))
-    return Workspace(chunks, tokens, entering, new_lanes(x, L))
+    return Workspace(chunks, tokens, entering, new_bounds(x, rows, L, problem.seq_idx is not None))
 
 
 def load_tokens(tokens: ct.Array, row: int, head: int, latency: int) -> ct.Tile:

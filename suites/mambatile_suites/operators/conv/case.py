@@ -11,7 +11,7 @@ from torch import Tensor
 from mambatile_suites.core import views
 from mambatile_suites.core.case import DTYPES, GradientCase, NamedCase, described_mixes
 from mambatile_suites.core.gradients import WANTED
-from mambatile_suites.core.inputs import Draws, Inputs, mixed
+from mambatile_suites.core.inputs import Draws, Inputs, placed
 from mambatile_suites.core.operator import option_sets
 
 MIXES: dict[str, tuple[str, ...]] = {
@@ -67,12 +67,6 @@ class ConvCase(NamedCase):
         yield self.toggled("silu")
         if self.options.isdisjoint({*PACKINGS, "finalout"}):
             yield self.toggled("final")
-
-
-def placed(name: str, values: Tensor, case: NamedCase, device: torch.device, dtype: torch.dtype) -> Tensor:
-    """Return a tensor in a case's dtype and layout."""
-    lay_out = next((view for word, view in views.BY_OPTION.items() if word in case.options), views.contiguous)
-    return lay_out(mixed(name, values.to(device, dtype), case), "misaligned" in case.options)
 
 
 def filter_of(case: ConvCase, draws: Draws, device: torch.device) -> Inputs:

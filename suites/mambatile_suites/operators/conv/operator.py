@@ -10,6 +10,7 @@ from mambatile_reference.peers import CAUSAL_CONV1D, causal_conv1d
 from mambatile_suites.core.coverage import Coverage
 from mambatile_suites.core.implementation import Function, Implementation, KnownFault, Role, on_both_backends
 from mambatile_suites.core.inputs import Inputs
+from mambatile_suites.core.isolation import ISOLATION, by_seq_idx
 from mambatile_suites.core.operator import Operator
 from mambatile_suites.core.supports import Supports, supports
 from mambatile_suites.operators.conv import case as cases
@@ -131,11 +132,13 @@ OPERATOR = Operator(
     activations=("x", "dy"),
     implementations=implementations(causal_conv1d_fn, _peer_supports(deterministic=True)),
     features={"a row shorter than the filter": lambda case: case.length < case.width},
+    traits={ISOLATION: by_seq_idx({"x": 2}, lambda result: result[:1], 2)},
     **_particulars(ConvCase, GRID),
 ).with_gradients(
     HARNESS,
     make_inputs=cases.make_grad_inputs,
     expect=ConvGradExpectation,
     implementations=implementations(causal_conv1d_fn, _peer_supports(deterministic=False), THROUGH_PADDING),
+    traits={ISOLATION: by_seq_idx({"x": 2, "dy": 2}, lambda found: found[:1], 2)},
     **_particulars(ConvGradCase, GRID),
 )

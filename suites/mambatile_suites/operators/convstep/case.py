@@ -9,9 +9,10 @@ from hypothesis import strategies as st
 
 from mambatile_suites.core import views
 from mambatile_suites.core.case import DTYPES, NamedCase, described_mixes
-from mambatile_suites.core.inputs import Draws, Inputs
+from mambatile_suites.core.inputs import Draws, Inputs, placed
 from mambatile_suites.core.operator import option_sets
-from mambatile_suites.operators.conv.case import LAYOUTS, filter_of, placed
+from mambatile_suites.core.pools import chosen_slots
+from mambatile_suites.operators.conv.case import LAYOUTS, filter_of
 
 MIXES: dict[str, tuple[str, ...]] = {
     "mixstate": ("conv_state",),
@@ -87,9 +88,7 @@ def make_inputs(case: Any, device: torch.device) -> Inputs:
             "cache_seqlens", 100 * draws.uniform("ring", batch) ** 3, case, device, torch.int32
         )
     if options & {"indexed", "pool"}:
-        chosen = draws.uniform("slots", slots).argsort()[:batch]
-        if "pool" in options:
-            chosen[1::3] = -1
+        chosen = chosen_slots(case, draws, batch, slots)
         inputs["conv_state_indices"] = placed("conv_state_indices", chosen, case, device, torch.int32)
     return inputs
 

@@ -13,12 +13,6 @@ from mambatile_suites.operators.conv.expectation import OUT, block_of, magnitude
 SIGNED = ("x", "conv_state", "weight", "bias")
 
 
-def padding_is_zero(inputs: Inputs, result: tuple[Tensor, Tensor]) -> str | None:
-    if "conv_state_indices" in inputs and (count := int((result[0][inputs["conv_state_indices"] < 0] != 0).sum())):
-        return f"The output of padding rows is not zero, in {count} elements."
-    return None
-
-
 class ConvStepExpectation:
     """The state holds copies, and must be exact."""
 

@@ -1,22 +1,13 @@
 """The convolution's decode step, as the suites see it."""
 
-from typing import Any
-
-from torch import Tensor
-
 from mambatile import causal_conv1d_update
 from mambatile_suites.core.coverage import Coverage
-from mambatile_suites.core.implementation import Function
-from mambatile_suites.core.inputs import Inputs
 from mambatile_suites.core.operator import Operator
+from mambatile_suites.core.pools import negative, padding_is_zero, returning
 from mambatile_suites.core.supports import supports
 from mambatile_suites.operators.conv.operator import MODEL, implementations
 from mambatile_suites.operators.convstep.case import MIXES, ConvStepCase, drawn, make_inputs
-from mambatile_suites.operators.convstep.expectation import ConvStepExpectation, padding_is_zero
-
-
-def _with_state(function: Function, inputs: Inputs) -> tuple[Any, Tensor]:
-    return function(**inputs), inputs["conv_state"]
+from mambatile_suites.operators.convstep.expectation import ConvStepExpectation
 
 
 def _cases(*names: str) -> list[ConvStepCase]:
@@ -32,10 +23,10 @@ OPERATOR = Operator(
     case=ConvStepCase,
     make_inputs=make_inputs,
     expect=ConvStepExpectation,
-    conventions=[padding_is_zero],
+    conventions=[padding_is_zero(negative("conv_state_indices"))],
     writes=("conv_state",),
     activations=("x",),
-    call=_with_state,
+    call=returning("conv_state"),
     implementations=implementations(
         causal_conv1d_update, supports(without=["mixed_dtypes", "strided"], width=[2, 3, 4])
     ),

@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 from torch import Tensor
 
 from mambatile.ssd.problem import Shape
-from mambatile_suites.core.case import DTYPES, GradientCase, NamedCase, described_mixes
+from mambatile_suites.core.case import DTYPES, GradientCase, NamedCase, described_mixes, ungrouped
 from mambatile_suites.core.gradients import WANTED
-from mambatile_suites.core.inputs import Draws, Inputs
+from mambatile_suites.core.inputs import Draws, Inputs, placed
 from mambatile_suites.core.operator import option_sets
-from mambatile_suites.operators.conv.case import PACKINGS, labels, placed
+from mambatile_suites.operators.conv.case import PACKINGS, labels
 
 MIXES: dict[str, tuple[str, ...]] = {
     "mixweight": ("conv1d_weight",),
@@ -90,9 +90,7 @@ class LayerCase(NamedCase):
         return Shape(*sizes, getattr(torch, DTYPES[self.dtype]), self.options.isdisjoint(NORMS), self.chunk_size)
 
     def flaw(self) -> str | None:
-        if not super().flaw() and self.heads % self.groups:
-            return f"has {self.groups} groups, which does not divide its {self.heads} heads"
-        return super().flaw()
+        return super().flaw() or ungrouped(self.heads, self.groups)
 
     def with_other_scalars(self) -> Iterator[Self]:
         yield from (self.toggled(option) for option in ("linear", "limit", "bigeps"))

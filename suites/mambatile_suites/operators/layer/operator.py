@@ -20,6 +20,7 @@ from mambatile_suites.core.implementation import (
     Role,
     of_ours,
 )
+from mambatile_suites.core.isolation import ISOLATION, by_seq_idx, first_of
 from mambatile_suites.core.operator import Operator, Tuning
 from mambatile_suites.core.supports import supports
 from mambatile_suites.operators.layer import case as cases
@@ -113,11 +114,13 @@ OPERATOR = Operator(
     implementations=_implementations(gradients=False),
     tuning=Tuning(lambda case: case.scan_shape, lambda case, shape: case.but(batch=shape.batch, length=shape.length)),
     features={"several groups": lambda case: case.groups > 1},
+    traits={ISOLATION: by_seq_idx({"zxbcdt": 1}, lambda result: [first_of(result)], 1)},
     **_particulars(LayerCase),
 ).with_gradients(
     expectation.HARNESS,
     make_inputs=cases.make_grad_inputs,
     expect=expectation.expect_gradients,
     implementations=_implementations(gradients=True),
+    traits={ISOLATION: by_seq_idx({"zxbcdt": 1, "dout": 1}, lambda found: found[:1], 1)},
     **_particulars(LayerGradCase),
 )

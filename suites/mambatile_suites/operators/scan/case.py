@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
-from mambatile_suites.core.case import MIXED, NamedCase, described_mixes, known_name
+from mambatile_suites.core.case import MIXED, NamedCase, described_mixes, known_name, ungrouped
 from mambatile_suites.core.supports import Supports
 
 DECAYS = ("slow", "none", "fast", "extreme", "mixed")
@@ -147,10 +147,8 @@ class Case(NamedCase):
     sequences: int = 0
 
     def flaw(self) -> str | None:
-        if flaw := super().flaw():
+        if flaw := super().flaw() or ungrouped(self.heads, self.groups):
             return flaw
-        if self.heads % self.groups:
-            return f"has {self.groups} groups, which does not divide its {self.heads} heads"
         if lacking := [option for option, need in NEEDS.items() if option in self.options and need not in self.options]:
             return f"has {lacking[0]} without {NEEDS[lacking[0]]}"
         if "faint" in self.options and self.dtype == "fp16":

@@ -22,6 +22,7 @@ LEAST_CHUNK = 256  # implementations may take chunk_size as a hint, so G is summ
 # log(1 + exp(dt)) and a sigmoid by way of tanh are right to float32's eps of 1, not of their small results. So in the
 # scans that scale the bounds, such a step and sigmoid count as larger by this, over the dtype's eps.
 ACTIVATION_ERROR = 2.0**-23
+IS_REAL = "is_real"  # among the inputs, (batch, length): where false, a token only fills its row up, and has no step
 CHUNKS = (16, 32, 64, 128)  # of the reference
 
 
@@ -59,7 +60,7 @@ class Expectation:
 
     def __init__(self, inputs: Inputs) -> None:
         self.inputs, self.forms = inputs, forms_of(inputs)
-        self.reference = Reference(inputs, partial(_blocks, inputs))
+        self.reference = Reference(inputs, partial(blocks_of_scan, inputs))
 
     def judge(self, result: Any, tf32: bool, other: Any = None, widen: float = 1) -> Judgement:
         """Hold a call's result to the scan's, or to `other`, a result that has passed."""
@@ -139,10 +140,11 @@ def drifted_log_decays(inputs: Inputs) -> Tensor:
 
 def _steps(inputs: Inputs) -> Tensor:
     limit = inputs.get("dt_limit", (0.0, math.inf))
-    return scan.steps(inputs["dt"], inputs.get("dt_bias"), inputs.get("dt_softplus", False), limit)
+    d = scan.steps(inputs["dt"], inputs.get("dt_bias"), inputs.get("dt_softplus", False), limit)
+    return d.masked_fill(~inputs[IS_REAL][..., None], 0) if IS_REAL in inputs else d
 
 
-def _blocks(inputs: Inputs, log_decay: Tensor) -> Iterator[Expected]:
+def blocks_of_scan(inputs: Inputs, log_decay: Tensor) -> Iterator[Expected]:
     """Yield the output, block after block, and then the states."""
     x, B, padding = inputs["x"], inputs["B"], padding_of(inputs)
     batch, length, heads, headdim = x.shape

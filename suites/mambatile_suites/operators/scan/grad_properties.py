@@ -1,6 +1,9 @@
 """What holds for a backward pass besides equality."""
 
 from contextlib import suppress
+from typing import Any
+
+from torch import Tensor
 
 from mambatile_suites.core import storage
 from mambatile_suites.core.bounds import Judgement
@@ -61,6 +64,11 @@ def apart(trial: Trial[GradCase]) -> Judgement | None:
     return judged(
         trial, spliced, f"With other cotangents outside tokens {tokens.start} to {tokens.stop - 1} of row {row}"
     )
+
+
+def per_token(result: Any) -> list[Tensor | None]:
+    found = Gradients(*result)
+    return [found.x, found.dt, found.B, found.C, found.z]
 
 
 PROPERTIES: dict[str, Property[GradCase]] = {

@@ -2,6 +2,7 @@
 
 import math
 
+from mambatile_suites.core.isolation import ISOLATION, by_seq_idx, first_of
 from mambatile_suites.core.operator import Operator, Tuning
 from mambatile_suites.operators.scan import (
     coverage,
@@ -21,6 +22,7 @@ from mambatile_suites.operators.scan.grad_expectation import GradientExpectation
 from mambatile_suites.operators.scan.implementations import FUNCTION, implementations
 
 INTERPRETED_CHUNK = 128  # Triton's interpreter pays by the chunk, and the result does not depend on its size
+TOKEN_AXES = dict.fromkeys(("x", "dt", "B", "C", "z", "dout"), 1)
 
 OPERATOR = Operator(
     function=FUNCTION,
@@ -38,6 +40,7 @@ OPERATOR = Operator(
     tuning=Tuning(inputs.shape_of, lambda case, shape: case.but(batch=shape.batch, length=shape.length)),
     features=fixed.FEATURES,
     properties=properties.PROPERTIES,
+    traits={ISOLATION: by_seq_idx(TOKEN_AXES, lambda result: [first_of(result)], 1)},
     activations=("x", "B", "C", "z", "dout"),
     has_every_property=lambda case: "packed" in case.options,
     triton_blocks=lambda case: case.batch * case.heads * math.ceil(case.length / INTERPRETED_CHUNK),
@@ -61,4 +64,5 @@ OPERATOR = Operator(
     compiled=grids.COMPILED_GRADIENTS,
     features=grad_fixed.FEATURES,
     properties=grad_properties.PROPERTIES,
+    traits={ISOLATION: by_seq_idx(TOKEN_AXES, grad_properties.per_token, 1)},
 )

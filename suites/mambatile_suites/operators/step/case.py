@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 from torch import Tensor
 
 from mambatile_suites.core import views
-from mambatile_suites.core.case import DTYPES, NamedCase, described_mixes
-from mambatile_suites.core.inputs import Draws, Inputs, mixed
+from mambatile_suites.core.case import DTYPES, NamedCase, described_mixes, ungrouped
+from mambatile_suites.core.inputs import Draws, Inputs, placed
 from mambatile_suites.core.operator import option_sets
+from mambatile_suites.core.pools import STATES, chosen_slots, index_dtype, state_dtype
 
-STATES = {"statebf16": torch.bfloat16, "statefp16": torch.float16}
 LAYOUTS = ("sliced", *views.BY_OPTION)
 MIXES: dict[str, tuple[str, ...]] = {
     f"mix{name.removeprefix('dt_')}": (name,) for name in ("dt", "A", "B", "C", "D", "z", "dt_bias")
@@ -64,55 +64,55 @@ class StepCase(NamedCase):
     dstate: int
 
     def flaw(self) -> str | None:
-        if not super().flaw() and self.heads % self.groups:
-            return f"has {self.groups} groups, which does not divide its {self.heads} heads"
-        return super().flaw()
+        return super().flaw() or ungrouped(self.heads, self.groups)
 
     def with_other_scalars(self) -> Iterator[Self]:
         yield self.toggled("softplus")
 
 
 def make_inputs(case: StepCase, device: torch.device) -> Inputs:
+    slots = 2 * case.batch + 1 if "pool" in case.options else case.batch
+    inputs = values_of(case, device, (case.batch,), slots)
+    if case.options & {"indexed", "pool"}:
+        chosen = chosen_slots(case, Draws(case.seed, device, inputs["state"].numel()), case.batch, slots)
+        inputs["state_batch_indices"] = placed("", chosen, case, device, index_dtype(case))
+    return inputs
+
+
+def values_of(case: StepCase, device: torch.device, rows: tuple[int, ...], slots: int) -> Inputs:
+    """Return all but the indices. `rows` is the sizes of x before its heads."""
     options, dtype = case.options, getattr(torch, DTYPES[case.dtype])
-    batch, heads, head = case.batch, case.heads, (case.heads, case.headdim)
-    slots = 2 * batch + 1 if "pool" in options else batch
+    heads, head = case.heads, (case.heads, case.headdim)
     draws = Draws(case.seed, device, slots * math.prod(head) * case.dstate)
-    lay_out = next((view for word, view in views.BY_OPTION.items() if word in options), views.contiguous)
     small = dtype if "narrow" in options else torch.float32
 
-    def placed(values: Tensor, dtype: torch.dtype, name: str = "") -> Tensor:
-        return lay_out(mixed(name, values.to(device, dtype), case), "misaligned" in options)
+    def put(values: Tensor, dtype: torch.dtype, name: str = "") -> Tensor:
+        return placed(name, values, case, device, dtype)
 
     def between(name: str, low: float, high: float, *sizes: int) -> Tensor:
         return low * (high / low) ** draws.uniform(name, *sizes)
 
-    kept = next((STATES[word] for word in STATES if word in options), torch.float32)
-    inputs: Inputs = {"state": placed(draws.normal("state", slots, *head, case.dstate), kept)}
+    inputs: Inputs = {"state": put(draws.normal("state", slots, *head, case.dstate), state_dtype(case))}
     sizes = {"x": head, "B": (case.groups, case.dstate), "C": (case.groups, case.dstate)}
-    inputs |= {name: placed(draws.normal(name, batch, *each), dtype, name) for name, each in sizes.items()}
+    inputs |= {name: put(draws.normal(name, *rows, *each), dtype, name) for name, each in sizes.items()}
     if "sliced" in options:
         shared = {name: inputs[name] for name in sizes if inputs[name].dtype == dtype}
-        inputs |= zip(shared, views.slices([*shared.values()], "misaligned" in options, leading=1), strict=True)
+        inputs |= zip(shared, views.slices([*shared.values()], "misaligned" in options, leading=len(rows)), strict=True)
 
     # From steps that keep nearly all of the state to steps that keep none of it.
     own = (case.headdim, case.dstate) if "untied" in options else (1, 1)
-    step = between("dt", 1e-4, 3.0, batch, heads, own[0])
-    inputs["A"] = placed(-between("A", 1e-2, 100.0, heads, *own), torch.float32, "A").expand(*head, case.dstate)
+    step = between("dt", 1e-4, 3.0, *rows, heads, own[0])
+    inputs["A"] = put(-between("A", 1e-2, 100.0, heads, *own), torch.float32, "A").expand(*head, case.dstate)
     if "softplus" in options:
         inputs["dt_softplus"], step = True, step + torch.log(-torch.expm1(-step))
     if "bias" in options:
         bias = draws.normal("dt_bias", heads, own[0]) * (1 if "softplus" in options else 1e-2)
-        inputs["dt_bias"], step = placed(bias, small, "dt_bias").expand(head), step - bias
-    inputs["dt"] = placed(step, dtype, "dt").expand(batch, *head)
+        inputs["dt_bias"], step = put(bias, small, "dt_bias").expand(head), step - bias
+    inputs["dt"] = put(step, dtype, "dt").expand(*rows, *head)
     if options & {"D", "Dp"}:
-        inputs["D"] = placed(draws.normal("D", heads, case.headdim if "Dp" in options else 1), small, "D").expand(head)
+        inputs["D"] = put(draws.normal("D", heads, case.headdim if "Dp" in options else 1), small, "D").expand(head)
     if "z" in options:
-        inputs["z"] = placed(draws.normal("z", batch, *head), dtype, "z")
-    if options & {"indexed", "pool"}:
-        chosen = draws.uniform("slots", slots).argsort()[:batch]
-        if "pool" in options:
-            chosen[1::3] = -1
-        inputs["state_batch_indices"] = placed(chosen, torch.int64 if "int64" in options else torch.int32)
+        inputs["z"] = put(draws.normal("z", *rows, *head), dtype, "z")
     return inputs
 
 

@@ -19,6 +19,7 @@ from mambatile_suites.core.bounds import (
     unlike,
 )
 from mambatile_suites.core.inputs import Inputs
+from mambatile_suites.core.pools import stray_write
 
 
 def _blocks(inputs: Inputs, rows: Tensor, slots: Tensor) -> list[Expected]:
@@ -46,12 +47,6 @@ def _blocks(inputs: Inputs, rows: Tensor, slots: Tensor) -> list[Expected]:
     return [out, Expected("The state", ("row", "channel", "head", "dstate"), exact, size, size, floor, zero)]
 
 
-def padding_is_zero(inputs: Inputs, result: tuple[Tensor, Tensor]) -> str | None:
-    if "state_batch_indices" in inputs and (count := int((result[0][inputs["state_batch_indices"] < 0] != 0).sum())):
-        return f"The output of padding rows is not zero, in {count} elements."
-    return None
-
-
 class StepExpectation:
     """Each result is held to its own dtype: a float32 state may lose nothing to a bfloat16 x."""
 
@@ -65,14 +60,12 @@ class StepExpectation:
 
     def judge(self, result: Any, tf32: bool, other: Any = None, widen: float = 1) -> Judgement:
         y, state = result
-        if fault := unlike("The output", y, self.x):
+        named = [(slot,) for slot in self.slots.tolist()]
+        if fault := unlike("The output", y, self.x) or stray_write("the state", state, self.before, named):
             return Judgement(fault)
-        changed = (state != self.before).flatten(1).any(1).index_fill(0, self.slots, False)
-        if changed.any():
-            return Judgement(f"It changed slot {int(changed.nonzero()[0])} of the state, which no row names.")
         compared = map(Compared, self._live(result), self.precisions, self._live(other) if other else [None] * 2)
-        named = {block.name: each for block, each in zip(self.blocks, compared, strict=True)}
-        return together(judge_blocks(self.blocks, named, widen).values())
+        by_name = {block.name: each for block, each in zip(self.blocks, compared, strict=True)}
+        return together(judge_blocks(self.blocks, by_name, widen).values())
 
     def _live(self, result: tuple[Tensor, Tensor]) -> list[Tensor]:
         return [result[0][self.rows, None], result[1][self.slots].transpose(1, 2)]

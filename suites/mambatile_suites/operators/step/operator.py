@@ -1,21 +1,13 @@
 """The decode step, as the suites see it."""
 
-from typing import Any
-
-from torch import Tensor
-
 from mambatile import selective_state_update
 from mambatile_reference.peers import mamba_serving
 from mambatile_suites.core.coverage import Coverage
-from mambatile_suites.core.implementation import Function, without_matmuls
-from mambatile_suites.core.inputs import Inputs
+from mambatile_suites.core.implementation import without_matmuls
 from mambatile_suites.core.operator import Operator
+from mambatile_suites.core.pools import negative, padding_is_zero, returning
 from mambatile_suites.operators.step.case import MIXES, StepCase, drawn, make_inputs
-from mambatile_suites.operators.step.expectation import StepExpectation, padding_is_zero
-
-
-def _with_state(function: Function, inputs: Inputs) -> tuple[Any, Tensor]:
-    return function(**inputs), inputs["state"]
+from mambatile_suites.operators.step.expectation import StepExpectation
 
 
 def _cases(*names: str) -> list[StepCase]:
@@ -28,10 +20,10 @@ OPERATOR = Operator(
     case=StepCase,
     make_inputs=make_inputs,
     expect=StepExpectation,
-    conventions=[padding_is_zero],
+    conventions=[padding_is_zero(negative("state_batch_indices"))],
     writes=("state",),
     activations=("x", "B", "C"),
-    call=_with_state,
+    call=returning("state"),
     implementations=without_matmuls(selective_state_update, mamba_serving.selective_state_update),
     triton_blocks=lambda case: case.batch * case.heads,
     drawn=drawn,

@@ -1,0 +1,1 @@
+"""The convolution over packed requests, `causal_conv1d_varlen`."""

@@ -1,0 +1,1 @@
+"""Prefill for serving, `mamba_chunk_scan_varlen`."""
