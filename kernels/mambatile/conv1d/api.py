@@ -137,7 +137,7 @@ def _checked(*arguments: Any) -> ConvProblem:
 
 
 def _checked_update(*arguments: Any) -> UpdateProblem:
-    problem = UpdateProblem(*arguments[:8], drafts=drafts.among(arguments[8:], arguments[6]))
+    problem = UpdateProblem._make(drafts.gathered(arguments, 7))
     problem.check()
     return problem
 

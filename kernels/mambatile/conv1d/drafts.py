@@ -10,11 +10,11 @@ import cuda.tile as ct
 from torch import Tensor
 
 from mambatile.conv1d.problem import UpdateProblem
-from mambatile.conv1d.strips import Columns, channels_of
-from mambatile.conv1d.update import Config, emit, taps_by_lag
+from mambatile.conv1d.strips import Columns, channels_of, flat_if_whole, taps_of
+from mambatile.conv1d.update import Config, emit
 from mambatile.runtime import draft_slots
 from mambatile.runtime.arguments import is_same_memory
-from mambatile.runtime.draft_slots import BUFFERED, PACKED, Routes, destination_of, has, parent_of
+from mambatile.runtime.draft_slots import BUFFERED, Routes, destination_of, has, parent_of
 from mambatile.runtime.launch import Launch
 from mambatile.runtime.requests import is_in
 from mambatile.runtime.streaming import ABSENT, Bool, Int, read, write
@@ -34,7 +34,7 @@ def finish(
     (taps, offset), (y, target), (row, _, channel), (t, is_last, source) = own, results, place, position
     slot = destination_of(routes, row, t, is_last | WINDOW, source, target)
     emit(y, at_token(y, place, t), seen, taps, ct.where(slot < target.shape[0], offset, math.nan), SILU)
-    if is_in(target, slot):
+    if draft_slots.is_kept(routes, is_last | WINDOW, slot, target):
         if WINDOW:
             write(target, (slot, channel, KEPT - 1 + t), seen[0], True)
             if t == 0:
@@ -53,25 +53,25 @@ def convolve_drafts(
     T: Int, TILES: Int, W: Int, K: Int, KEPT: Int, WINDOW: Bool, IN_PLACE: Bool, BIAS: Bool, SILU: Bool,
 ) -> None:  # fmt: skip
     """KEPT is the number of the state's tokens that are read."""
-    row, channel = ct.bid(0) // TILES, channels_of(ct.bid(0) % TILES, W).reshape((W,))
+    row, tile = ct.bid(0) // TILES, ct.bid(0) % TILES
     routes, out = (slots, dst, cu_seqlens, accepted, parents, padding, GIVEN), x if IN_PLACE else y
     first, length, is_inside = draft_slots.tokens_of(routes, row, x, T if T else most)
-    place, slot = (row, first, channel), draft_slots.source_of(routes, row, state)
+    place, slot = (row, first, channels_of(tile, W)), draft_slots.source_of(routes, row, state)
     end = KEPT + draft_slots.accepted_of(routes, row) - 1 if WINDOW else KEPT
+    own = (taps_of(weight, tile, W, K), read(bias, (place[2],), True) if BIAS else 0.0)
+    new: Columns = ()
+    for t in ct.static_iter(range(T)):
+        new += (ct.gather(x, at_token(x, place, t), mask=t < length).astype(ct.float32),)
     if not (is_in(state, slot) & is_inside & (length > 0) & (length <= most) & (end <= state.shape[2])):
         for t in range(length):
             write(out, at_token(out, place, t), ct.where(slot < 0, 0.0, math.nan), True)
         return
 
-    own = (taps_by_lag(weight, channel, K), read(bias, (channel,), True) if BIAS else 0.0)
     results = (out, drafts if has(routes, BUFFERED) else state)
     history: Columns = ()  # by lag
     for lag in ct.static_iter(range(KEPT)):
-        history += (read(state, (slot, channel, end - 1 - lag), True),)
+        history += (read(state, (slot, place[2], end - 1 - lag), True),)
     if T:
-        new: Columns = ()
-        for t in ct.static_iter(range(T)):
-            new += (read(x, at_token(x, place, min(t, length - 1) if has(routes, PACKED) else t), True),)
         for t in ct.static_iter(range(T)):
             history = (new[t],) + history  # noqa: RUF005
             if t < length:
@@ -94,6 +94,6 @@ def launch(problem: UpdateProblem, y: Tensor, config: Config) -> Launch:
     (dim, width), is_window, in_place = weight.shape, problem.is_window, is_same_memory(x, y)
     routes, tiles = draft_slots.arguments(slots, drafts, problem.tokens, problem.room), -(-dim // config.channels)
     sizes = (tiles, config.channels, width, width - 1 if is_window else state.shape[2])
-    arrays = (state, x, weight, ABSENT if in_place else y, ABSENT if bias is None else bias)
+    arrays = (state, x, flat_if_whole(weight), ABSENT if in_place else y, ABSENT if bias is None else bias)
     arguments = (*arrays, *routes, *sizes, is_window, in_place, bias is not None, has_silu)
     return Launch(convolve_drafts, (problem.batch * tiles,), arguments, config.occupancy)

@@ -56,11 +56,15 @@ def advance(problem: UpdateProblem) -> Tensor:
         y = new_like(x) if given.cu_seqlens is None else new_like(x).zero_()
     if (in_place := is_same_memory(x, y)) and problem.cache_seqlens is not None:
         problem, in_place = problem._replace(x=x.clone()), False
-    launch = update.launch if given is PLAIN and not in_place else drafts.launch
+    launch = update.launch if _is_plain(problem) and not in_place else drafts.launch
     run([launch(problem, y, for_update(problem, gpu_of(x.device)))], x.device)
     # So that a backward pass which saved what they held refuses.
     torch.autograd.graph.increment_version((given.written(problem.conv_state), y))
     return y
+
+
+def _is_plain(problem: UpdateProblem) -> bool:
+    return problem.drafts is PLAIN
 
 
 def prefill(problem: VarlenProblem) -> Tensor:

@@ -9,13 +9,13 @@ import cuda.tile as ct
 from torch import Tensor
 
 from mambatile.conv1d.problem import VarlenProblem
-from mambatile.conv1d.strips import THREADS, Columns, channels_of
-from mambatile.conv1d.update import emit, taps_by_lag
+from mambatile.conv1d.strips import THREADS, Columns, channels_of, flat_if_whole, taps_of
+from mambatile.conv1d.update import emit
 from mambatile.runtime.launch import Launch
 from mambatile.runtime.requests import count_ended, is_in, rises, slot_at, span_of
 from mambatile.runtime.streaming import ABSENT, Bool, Int, read, write
 
-W = 2 * THREADS  # channels of a block
+W = 4 * THREADS  # channels of a block
 FILLERS = 16  # blocks that share a tile of channels of the padding
 # x, the pool, state_indices, has_initial_state; whether each of the last two is given
 Row = tuple[ct.Array, ct.Array, ct.Array, ct.Array, bool, bool]
@@ -34,7 +34,7 @@ def tokens_before(row: Row, request: tuple[int, int], end: int, channel: ct.Tile
     for lag in ct.static_iter(range(COUNT)):
         token = end - 1 - lag
         earlier = read(pool, (source, channel, pool.shape[2] + token - begin), True)
-        value = ct.where(token < begin, earlier, read(x, (token, channel), True))
+        value = ct.where(token < begin, earlier, read(x, (ct.where(token < begin, -1, token), channel), True))
         seen += (ct.where(slot < pool.shape[0], value, math.nan),)
     return seen
 
@@ -50,7 +50,7 @@ def conv_checkpoints(
     x: ct.Array, cu_seqlens: ct.Array, pool: ct.Array, slots: ct.Array, has_state: ct.Array, INDEXED: Bool,
     CHOSEN: Bool, tiles: int, KEPT: Int, tokens: ct.Array, places: ct.Array,
 ) -> None:  # fmt: skip
-    checkpoint, channel = ct.bid(0) // tiles, channels_of(ct.bid(0) % tiles, W).reshape((W,))
+    checkpoint, channel = ct.bid(0) // tiles, channels_of(ct.bid(0) % tiles, W)
     token = ct.minimum(ct.maximum(ct.gather(tokens, checkpoint), -1), x.shape[0]).astype(ct.int32)
     number = count_ended(cu_seqlens, token)
     begin, end = span_of(cu_seqlens, number)
@@ -65,7 +65,7 @@ def request_edges(
     CHOSEN: Bool, tiles: int, KEPT: Int, weight: ct.Array, bias: ct.Array, y: ct.Array, K: Int, BIAS: Bool, SILU: Bool,
 ) -> None:  # fmt: skip
     """After the requests' blocks come those of the padding. If cu_seqlens is unsound, they give all tokens NaN."""
-    number, channel = ct.bid(0) // tiles, channels_of(ct.bid(0) % tiles, W).reshape((W,))
+    number, channel = ct.bid(0) // tiles, channels_of(ct.bid(0) % tiles, W)
     count, length = cu_seqlens.shape[0] - 1, ct.astype(x.shape[0], ct.int32)
     is_sound, (begin, end) = rises(cu_seqlens, length), span_of(cu_seqlens, min(number, count))
     if number >= count:
@@ -73,7 +73,7 @@ def request_edges(
             write(y, (token, channel), ct.where(is_sound, 0.0, math.nan), True)
     elif is_sound & (begin < end):
         row = (x, pool, slots, has_state, INDEXED, CHOSEN)
-        taps, offset = taps_by_lag(weight, channel, K), read(bias, (channel,), True) if BIAS else 0.0
+        taps, offset = taps_of(weight, ct.bid(0) % tiles, W, K), read(bias, (channel,), True) if BIAS else 0.0
         first = tokens_before(row, (number, begin), begin + K - 1, channel, 2 * (K - 1))
         last = tokens_before(row, (number, begin), end, channel, KEPT)
         for t in ct.static_iter(range(K - 1)):
@@ -82,14 +82,14 @@ def request_edges(
         keep(pool, slot, channel, last)
         if slot >= pool.shape[0]:
             for token in range(begin + K - 1, end):
-                write(y, (token, channel), ct.full((W,), math.nan, ct.float32), True)
+                write(y, (token, channel), ct.full((W, 1, 1), math.nan, ct.float32), True)
 
 
 def launches(problem: VarlenProblem, y: Tensor) -> list[Launch]:
     x, weight, bias, has_silu, (cu_seqlens, pool, slots, has_state, tokens, places), _ = problem
     given, tiles = [ABSENT if each is None else each for each in (slots, has_state, bias)], -(-x.shape[1] // W)
     common = (x, cu_seqlens, pool, *given[:2], slots is not None, has_state is not None, tiles, pool.shape[2])
-    own = (weight, given[2], y, weight.shape[1], bias is not None, has_silu)
+    own = (flat_if_whole(weight), given[2], y, weight.shape[1], bias is not None, has_silu)
     edges = Launch(request_edges, ((len(cu_seqlens) - 1 + FILLERS) * tiles,), (*common, *own))
     if tokens is None or not len(tokens):
         return [edges]

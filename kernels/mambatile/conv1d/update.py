@@ -31,13 +31,6 @@ def at_token(array: ct.Array, row: int, channel: ct.Tile, token: int) -> tuple[c
     return (row, channel) if array.ndim == 2 else (row, channel, token)
 
 
-def taps_by_lag(weight: ct.Array, channel: ct.Tile, K: int) -> Columns:
-    taps: Columns = ()
-    for lag in ct.static_iter(range(K)):
-        taps += (read(weight, (channel, K - 1 - lag), True),)
-    return taps
-
-
 def emit(y: ct.Array, at: tuple[ct.Tile, ...], window: Columns, taps: Columns, offset: ct.Tile, SILU: bool) -> None:
     total = filtered(window, taps, offset)
     write(y, at, silu(total) if SILU else total, True)
@@ -59,7 +52,10 @@ def convolve_update(
             for t in range(length):
                 write(y, at_token(y, row, channel, t), ct.where(slot < 0, 0.0, math.nan), True)
             return
-    taps, offset = taps_by_lag(weight, channel, K), read(bias, (channel,), True) if BIAS else 0.0
+    taps: Columns = ()  # by lag
+    for lag in ct.static_iter(range(K)):
+        taps += (read(weight, (channel, K - 1 - lag), True),)
+    offset = read(bias, (channel,), True) if BIAS else 0.0
     end = (ct.gather(cached, row, check_bounds=False) % kept).astype(ct.int32) if RING else 0
 
     seen: Columns = ()  # by lag

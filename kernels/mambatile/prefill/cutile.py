@@ -55,7 +55,7 @@ def forward(problem: PrefillProblem) -> Tensor:
     rows = [None if each is None else each.unsqueeze(0) for each in (x, problem.dt, B, C, y, problem.z)]
     arrays = (*rows, problem.A, problem.D, problem.dt_bias, *problem.requests[:4], problem.initial_states, *checkpoints)
 
-    config = policy.built_in(shape.heads, shape.headdim, shape.dstate, shape.dtype, shape.gated, gpu_of(x.device))
+    config = policy.built_in(shape, len(problem.cu_seqlens) - 1, gpu_of(x.device))
     steps = (*map(float, problem.dt_limit), problem.dt_bias is not None, problem.dt_softplus)
     key = (shape, config, len(problem.cu_seqlens), steps, *[each is None for each in arrays])
     replayed(key, partial(_plan, config, steps), arrays, x.device)

@@ -8,7 +8,7 @@ import math
 
 import cuda.tile as ct
 
-from mambatile.prefill.segments import entering_state, first_row, initial_state, place_of, segment_of, slot_of
+from mambatile.prefill.segments import entering_state, first_row, initial_state, place_of, segment_of
 from mambatile.runtime.requests import ENDS, is_in, rises, slot_at, span_of
 from mambatile.runtime.streaming import columns, write
 from mambatile.ssd import steps
@@ -75,7 +75,7 @@ def request_gains(
     """What each window's segment does to a state."""
     requests = (cu_seqlens, sound, pool, slots, has_state, given, INDEXED, CHOSEN, GIVEN)
     window, head, p, n = place_of(x, P, ct.cdiv(B.shape[3], N))
-    number, begin, _, start, stop = segment = segment_of(requests, window, windows, span, True)
+    _, begin, _, start, stop, _ = segment = segment_of(requests, window, windows, span, True)
     if start == stop:
         return
     xs, bs, row = x.slice(1, start, stop), B.slice(1, start, stop), first_row(segment)
@@ -84,7 +84,7 @@ def request_gains(
     if n == 0 and p == 0:
         ct.store(carries, (window, head), carry, allow_tma=False)
     if start == begin:
-        initial = initial_state(requests, number, (head, p, n), P, N)
+        initial = initial_state(requests, segment, (head, p, n), P, N)
         ct.store(gains, (windows + window, head, p, n), initial.reshape((1, 1, P, N)), allow_tma=False)
 
 
@@ -106,7 +106,7 @@ def checkpoint_states(
     """A walk for the state alone, from one checkpoint's chunk to the next one's. The output does not depend on it."""
     requests = (cu_seqlens, sound, pool, slots, has_state, given, INDEXED, CHOSEN, GIVEN)
     item, head, p, n = place_of(x, P, ct.cdiv(B.shape[3], N))
-    _, _, _, start, stop = segment = segment_of(requests, item, windows, span, CUT)
+    _, _, _, start, stop, _ = segment = segment_of(requests, item, windows, span, CUT)
     first, end = count_below(ordered, start), count_below(ordered, stop)
     if first == end:
         return
@@ -142,12 +142,12 @@ def walk_requests(
     """One block takes P channels of one head through one segment."""
     requests = (cu_seqlens, sound, pool, slots, has_state, given, INDEXED, CHOSEN, GIVEN)
     item, head, p, _ = place_of(x, P, 1)
-    number, _, end, start, stop = segment = segment_of(requests, item, windows, span, CUT)
+    _, _, end, start, stop, (slot, _) = segment = segment_of(requests, item, windows, span, CUT)
+    skip = across(skip_weights(D, head, p, P), SWAP) if SKIP else None
     if start == stop:
         return
     state = entering_state(requests, segment, (gains, carries, windows, span), (head, p, n), P, N, CUT)
     carried, row, group = held_as(state, x, SWAP), first_row(segment), head // (x.shape[2] // B.shape[2])
-    skip = across(skip_weights(D, head, p, P), SWAP) if SKIP else None
     arrays = (x.slice(1, start, stop), B.slice(1, start, stop), C.slice(1, start, stop), tokens, bounds)
     arrays += (z.slice(1, start, stop) if GATE else z, partial.slice(1, start, stop) if ADD else partial)  # type: ignore[assignment]
     arrays += (y.slice(1, start, stop),)  # type: ignore[assignment]
@@ -155,7 +155,6 @@ def walk_requests(
     for chunk in range(ct.cdiv(stop - start, L)):
         carried = through_chunk(carried, arrays, (0, chunk, row + chunk, head, group, p, n), skip, P, N, options)
 
-    slot = slot_of(requests, number)
     if (stop == end) & is_in(pool, slot):
         final = oriented(times(carried[0], carried[1]), not SWAP).astype(pool.dtype)
         ct.store(pool, (slot, head, p, n), final[None, None], allow_tma=BULK)

@@ -1,7 +1,7 @@
-"""Prefill's built-in configuration. It reads a model's sizes and never a batch's, on which no bit may depend."""
+"""Prefill's built-in configuration. No bit of a request may depend on its batch."""
 
 from dataclasses import dataclass
-from functools import cache
+from functools import lru_cache
 
 import torch
 
@@ -22,10 +22,13 @@ class Config:
     span: int  # tokens of a segment; 0 leaves requests whole
 
 
-@cache
-def built_in(heads: int, headdim: int, dstate: int, dtype: torch.dtype, gated: bool, gpu: Gpu) -> Config:
-    walk = walkers(Shape(1, FULL_BATCH, heads, 1, headdim, dstate, dtype, gated, 1), gpu)[-1].config
-    walks = heads * cdiv(headdim, walk.headdim_tile)
-    if 2 * walks > gpu.multiprocessors:  # cutting reads x and B twice, which only half an idle GPU repays
-        return Config(walk, 0)
-    return Config(walk, max(SHORTEST_SPAN, next_power_of_2(FULL_BATCH * walks // gpu.multiprocessors)))
+@lru_cache(maxsize=4096)
+def built_in(shape: Shape, requests: int, gpu: Gpu) -> Config:
+    """The batch chooses only how many blocks share an SM, and how they load. That changes no arithmetic."""
+    *others, walk = (each.config for each in walkers(shape, gpu))
+    walks, span = shape.heads * cdiv(shape.headdim, walk.headdim_tile), 0
+    if 2 * walks <= gpu.multiprocessors:  # cutting reads x and B twice, which only half an idle GPU repays
+        span = max(SHORTEST_SPAN, next_power_of_2(FULL_BATCH * walks // gpu.multiprocessors))
+    items = requests + ((shape.length - 1) // span if span else 0)
+    is_alone = items * walks <= gpu.multiprocessors and shape.dtype == torch.bfloat16
+    return Config(next((each for each in others if is_alone and each.swap == walk.swap), walk), span)

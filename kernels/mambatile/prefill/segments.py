@@ -21,7 +21,8 @@ from mambatile.ssd.tiles import state_at
 # cu_seqlens, whether it is sound, the pool, state_indices, has_initial_state, initial_states; which of the last three
 # are given
 Requests = tuple[ct.Array, ct.Array, ct.Array, ct.Array, ct.Array, ct.Array, bool, bool, bool]
-Segment = tuple[int, int, int, int, int]  # its request's number, first token and end; its own first token and end
+Origin = tuple[int, bool]  # a request's slot, and whether it has a state to start from
+Segment = tuple[int, int, int, int, int, Origin]  # its request's number, first token and end; its own two; the origin
 
 
 class Workspace(NamedTuple):
@@ -44,24 +45,34 @@ def segment_of(requests: Requests, item: int, windows: int, span: int, CUT: bool
     begin, end = span_of(requests[0], number)
     start = begin + ((end - 1 if is_last else token) - begin) // span * span if CUT else begin
     has_work = (ct.gather(requests[1], 0) != 0) & (begin < end) & (is_last | (start + span < end))
-    return number, begin, end, start, ct.where(has_work, end if is_last else start + span, start)
+    return (
+        number,
+        begin,
+        end,
+        start,
+        ct.where(has_work, end if is_last else start + span, start),
+        origin_of(requests, number),
+    )
 
 
 def first_row(segment: Segment) -> int:
-    number, begin, _, start, _ = segment
+    number, begin, _, start, _, _ = segment
     return begin // L + number + (start - begin) // L
 
 
-def slot_of(requests: Requests, number: int) -> int:
-    _, _, pool, slots, _, _, INDEXED, _, _ = requests
-    return slot_at(slots, (number,), pool, -1) if INDEXED else number
+def origin_of(requests: Requests, number: int) -> Origin:
+    _, _, pool, slots, has_state, _, INDEXED, CHOSEN, GIVEN = requests
+    slot = slot_at(slots, (number,), pool, -1) if INDEXED else number
+    return slot, (slot < pool.shape[0]) & (GIVEN | (slot >= 0)) & (ct.gather(has_state, number) if CHOSEN else True)
 
 
-def initial_state(requests: Requests, number: int, index: tuple[int, int, int], P: int, N: int) -> ct.Tile:
+def initial_state(requests: Requests, segment: Segment, index: tuple[int, int, int], P: int, N: int) -> ct.Tile:
     """For the tile (head, p, n)."""
-    _, _, pool, _, has_state, given, _, CHOSEN, GIVEN = requests
-    slot, (head, p, n) = slot_of(requests, number), index
-    is_read = (slot < pool.shape[0]) & (GIVEN | (slot >= 0)) & (ct.gather(has_state, number) if CHOSEN else True)
+    (_, _, pool, _, _, given, _, _, GIVEN), (number, _, _, _, _, (slot, is_read)), (head, p, n) = (
+        requests,
+        segment,
+        index,
+    )
     state = ct.full((P, N), ct.where(slot < pool.shape[0], 0.0, math.nan), ct.float32)
     if is_read:
         state = state_at(given, (number, head, p, n), P, N) if GIVEN else state_at(pool, (slot, head, p, n), P, N)
@@ -72,13 +83,13 @@ def entering_state(
     requests: Requests, segment: Segment, chain: tuple[ct.Array, ct.Array, int, int], index: tuple[int, int, int],
     P: int, N: int, CUT: bool,
 ) -> ct.Tile:  # fmt: skip
-    (number, begin, end, start, _), (gains, carries, windows, span), (head, p, n) = segment, chain, index
+    (_, begin, end, start, _, _), (gains, carries, windows, span), (head, p, n) = segment, chain, index
     if CUT and end - begin > span:
         state = state_at(gains, (windows + begin // span, head, p, n), P, N)
         for window in range(begin // span, start // span):
             state = state * ct.gather(carries, (window, head)) + state_at(gains, (window, head, p, n), P, N)
     else:
-        state = initial_state(requests, number, index, P, N)
+        state = initial_state(requests, segment, index, P, N)
     return state
 
 

@@ -6,7 +6,7 @@ import cuda.tile as ct
 from torch import Tensor
 
 from mambatile.runtime.drafts import Drafts
-from mambatile.runtime.requests import slot_at, span_of
+from mambatile.runtime.requests import is_in, slot_at, span_of
 from mambatile.runtime.streaming import ABSENT
 
 INDEXED, MOVED, PACKED, ACCEPTED, TREE, BUFFERED = (1 << bit for bit in range(6))  # the bits of GIVEN
@@ -51,14 +51,20 @@ def source_of(routes: Routes, row: int, pool: ct.Array) -> int:
 def destination_of(routes: Routes, row: int, t: int, is_last: bool, source: int, target: ct.Array) -> int:
     """The slot of the pool, or the row of draft_states, for the state after token t. -1: it is not kept."""
     slots, slot = routes[1] if has(routes, MOVED) else routes[0], source
-    is_kept = is_last | has(routes, BUFFERED)
+    is_wanted = is_last | has(routes, BUFFERED)
     if has(routes, INDEXED | MOVED):
         if slots.ndim == 2:
-            slot, is_kept = slot_at(slots, (row, t), target, routes[5]), True
+            slot, is_wanted = slot_at(slots, (row, t), target, routes[5]), True
         elif has(routes, MOVED):
             slot = slot_at(slots, (row,), target, routes[5])
-    found: int = ct.where(is_kept, slot, -1)
+    found: int = ct.where(is_wanted, slot, -1)
     return found
+
+
+def is_kept(routes: Routes, is_last: bool, destination: int, target: ct.Array) -> bool:
+    """Whether a state is written. Of one that goes back to its slot, that is known when the kernel is compiled."""
+    is_table = routes[0].ndim == 2 if has(routes, INDEXED) else False
+    return is_in(target, destination) if is_table or has(routes, MOVED | BUFFERED) else is_last
 
 
 def parent_of(routes: Routes, row: int, t: int) -> int:

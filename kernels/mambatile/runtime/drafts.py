@@ -118,9 +118,11 @@ class Drafts(NamedTuple):
 PLAIN = Drafts()
 
 
-def among(arguments: tuple[Any, ...], indices: object) -> Drafts:
-    """Return `PLAIN` itself if the call needs none of this."""
-    for each in arguments:
-        if each is not None:
-            return Drafts(*arguments)
-    return Drafts() if getattr(indices, "ndim", 1) == 2 else PLAIN
+def gathered(arguments: tuple[Any, ...], count: int) -> tuple[Any, ...]:
+    """Return an operator's first so many arguments, which end in its indices, then `out`, then the rest as Drafts.
+
+    Those are `PLAIN` itself if the call needs none. PyTorch leaves out the last arguments that have their defaults.
+    """
+    own, (out, *rest) = arguments[:count], arguments[count:] or (None,)
+    is_plain = getattr(own[-1], "ndim", 1) != 2 and not [each for each in rest if each is not None]
+    return *own, out, PLAIN if is_plain else Drafts(*rest)

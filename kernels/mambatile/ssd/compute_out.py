@@ -20,7 +20,7 @@ from mambatile.runtime.launch import Gpu, Launch
 from mambatile.ssd import finite, tiles
 from mambatile.ssd.packing import counted, load_marks, state_share
 from mambatile.ssd.problem import Shape
-from mambatile.ssd.scaling import bounds_of, mixing_units, over, stored_unit, times
+from mambatile.ssd.scaling import SHARES, STEPS, UNITS, bounds_of, over, sequence_line, stored_unit, times
 from mambatile.ssd.steps import LOG_DECAY, STEP, WEIGHT
 from mambatile.ssd.tiles import (
     Bool,
@@ -79,13 +79,16 @@ def compute_out(
         xs = oriented(rows(x, (batch, chunk, head, p), L, P, LATENCY), SWAP)
         sequence = load_marks(marks, row, L, LATENCY) if PACKED else None
         mask = tiles.reaches(sequence, L, SWAP != REVERSE)
-        of_chunk = bounds_of(bounds, x, row, head, LATENCY)[1]
-        of_steps, of_mix = mixing_units(of_chunk, bounds, row, head, L, PACKED, SWAP, REVERSE)
-        of_state = stored_unit(units, states, row, head, LATENCY)
-        steps = over(across(step, SWAP != REVERSE), of_steps)
+        of_mix, of_state = bounds_of(bounds, x, row, head, LATENCY)[1], stored_unit(units, states, row, head, LATENCY)
+        if PACKED and x.dtype == ct.float16:
+            steps = across(sequence_line(bounds, row, head, STEPS, L, LATENCY), SWAP != REVERSE)
+            share = sequence_line(bounds, row, head, SHARES, L, LATENCY)
+            of_mix = by_token(sequence_line(bounds, row, head, UNITS, L, LATENCY), SWAP)
+        else:
+            steps, of_state = over(across(step, SWAP != REVERSE), of_mix), over(of_state, of_mix)
+            share = per_token(tokens, (batch, head, WEIGHT, chunk), L, LATENCY) if REVERSE else state_share(g, sequence)
         mixing = operand(tiles.mixing_weights(scores, g, steps, mask, PACKED, SWAP != REVERSE), x)
-        share = per_token(tokens, (batch, head, WEIGHT, chunk), L, LATENCY) if REVERSE else state_share(g, sequence)
-        out = counted(out * times(by_token(share, SWAP), over(of_state, of_mix)), by_token(share, SWAP), PACKED)
+        out = counted(out * times(by_token(share, SWAP), of_state), by_token(share, SWAP), PACKED)
         out = times(ct.mma(operand(xs, x), mixing, out) if SWAP else ct.mma(mixing, operand(xs, x), out), of_mix)
         if SKIP:
             out = out + xs * across(tiles.skip_weights(D, head, p, P), SWAP)

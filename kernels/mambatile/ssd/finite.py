@@ -25,8 +25,8 @@ from mambatile.ssd.problem import ScanProblem
 from mambatile.ssd.steps import LOG_DECAY, MARK, Weighing
 from mambatile.ssd.tiles import Bool, Int, cdiv, optional
 
-LARGEST = 3.4e38  # past this a float32 may round to an infinite tf32
-HEADS = 4  # in a block of `find_lost`
+ROUNDED_UP = 1 + 2.0**-10  # a float32 that overflows by this may round to an infinite tf32
+BLOCK_HEADS = 16  # of `find_lost`
 ELEMENTS = 4096  # of a tile
 VECTOR = 8
 OCCUPANCY = 4
@@ -52,34 +52,44 @@ def is_shared(tokens: ct.Array, marks: ct.Array, row: int, L: int, BY_ROW: bool)
     return first != last  # type: ignore[no-any-return]
 
 
-def count_lost(array: ct.Array, batch: int, token: ct.Tile, head: int, L: int) -> ct.Tile:
-    """[L, 1]: how many of a token's values are not finite."""
-    lost = ct.zeros((L, ELEMENTS // L), ct.int32)
-    for first in range(0, array.shape[3], ELEMENTS // L):
-        values = read(array, (batch, token, head, first + columns((L, ELEMENTS // L), VECTOR)), True)
-        lost = ct.where(ct.abs(values) < LARGEST, lost, 1)
-    return ct.sum(lost, 1, keepdims=True)
+def lost_in(array: ct.Array, batch: int, token: ct.Tile, head: int, L: int, HEADS: int, TILES: int) -> ct.Tile:
+    """A tile of L rows, which has a NaN in those of the tokens that are not finite in these heads.
+
+    It keeps the array's dtype, so that the loads of HEADS * TILES tiles fit the registers together.
+    """
+    W = ELEMENTS // L
+    lost = ct.zeros((L, W), array.dtype)
+    for first in range(0, array.shape[3], TILES * W):
+        for part in ct.static_iter(range(HEADS * TILES)):
+            column = first + part % TILES * W + columns((L, W), VECTOR)
+            values = ct.gather(array, (batch, token, head + part // TILES, column))
+            lost = lost + (values * ROUNDED_UP if array.dtype == ct.float32 else values) * 0.0
+    return lost
 
 
 @ct.kernel
 def find_lost(
     x: ct.Array, B: ct.Array, tokens: ct.Array, marks: ct.Array, found: ct.Array, L: Int, WEIGHTS: Int, BY_ROW: Bool
 ) -> None:
-    heads, chunks, parts = x.shape[2], ct.cdiv(x.shape[1], L), ct.cdiv(x.shape[2], HEADS)
-    row, first, total = ct.bid(0) // parts, ct.bid(0) % parts * HEADS, 0
+    heads, chunks, parts = x.shape[2], ct.cdiv(x.shape[1], L), ct.cdiv(x.shape[2], BLOCK_HEADS)
+    row, first, has_lost = ct.bid(0) // parts, ct.bid(0) % parts * BLOCK_HEADS, False
+    batch, per_group, within = row // chunks, heads // B.shape[2], ct.arange(L, dtype=ct.int32)[:, None]
+    token, end, AT_ONCE = row % chunks * L + within, min(first + BLOCK_HEADS, heads), 2 if x.dtype == ct.float32 else 4
     if is_shared(tokens, marks, row, L, BY_ROW):
-        batch, per_group, within = row // chunks, heads // B.shape[2], ct.arange(L, dtype=ct.int32)[:, None]
-        token, of_group = row % chunks * L + within, ct.zeros((L, 1), ct.int32)
-        for head in range(first, min(first + HEADS, heads)):
-            if (head == first) | (head % per_group == 0):
-                of_group = count_lost(B, batch, token, head // per_group, L)
-            lost = of_group + count_lost(x, batch, token, head, L)
-            if ct.sum(lost) > 0:
-                own, place, total = row if BY_ROW else batch, within if BY_ROW else token, 1
-                is_weighed = ct.gather(tokens, (own, head, WEIGHTS, place)) != 0.0
-                ct.scatter(tokens, (own, head, WEIGHTS, place), math.nan, mask=(lost > 0) & is_weighed)
-                ct.scatter(tokens, (own, head, LOG_DECAY, place), math.nan, mask=lost > 0)
-    ct.scatter(found, ct.bid(0), total)
+        in_x, in_B = ct.zeros((L, ELEMENTS // L), x.dtype), ct.zeros((L, ELEMENTS // L), B.dtype)
+        for head in range(first, end, AT_ONCE):
+            in_x = in_x + lost_in(x, batch, token, head, L, AT_ONCE, 1)
+        for group in range(first // per_group, ct.cdiv(end, per_group)):
+            in_B = in_B + lost_in(B, batch, token, group, L, 1, 2)
+        has_lost = ct.sum(in_x.astype(ct.float32) + in_B.astype(ct.float32)) != 0.0
+    ct.scatter(found, ct.bid(0), ct.where(has_lost, 1, 0))
+    for head in range(first, ct.where(has_lost, end, first)):
+        lost = lost_in(x, batch, token, head, L, 1, 1).astype(ct.float32)
+        lost = lost + lost_in(B, batch, token, head // per_group, L, 1, 1).astype(ct.float32)
+        is_lost, (own, place) = ct.sum(lost, 1, keepdims=True) != 0.0, (row, within) if BY_ROW else (batch, token)
+        is_weighed = ct.gather(tokens, (own, head, WEIGHTS, place)) != 0.0
+        ct.scatter(tokens, (own, head, WEIGHTS, place), math.nan, mask=is_lost & is_weighed)
+        ct.scatter(tokens, (own, head, LOG_DECAY, place), math.nan, mask=is_lost)
 
 
 def copy_chunk(array: ct.Array, copy: ct.Array, batch: int, token: ct.Tile, is_cleared: bool, L: int) -> None:
@@ -87,7 +97,7 @@ def copy_chunk(array: ct.Array, copy: ct.Array, batch: int, token: ct.Tile, is_c
         for first in range(0, array.shape[3], ELEMENTS // L):
             at = (batch, token, head, first + columns((L, ELEMENTS // L), VECTOR))
             values = read(array, at, True)
-            write(copy, at, ct.where(is_cleared & ~(ct.abs(values) < LARGEST), 0.0, values), True)
+            write(copy, at, ct.where(is_cleared & (values * ROUNDED_UP * 0.0 != 0.0), 0.0, values), True)
 
 
 @ct.kernel
@@ -138,7 +148,7 @@ def launches(
     if not how.packed:
         return [], None
     rows = len(x) * cdiv(x.shape[1], how.chunk)
-    blocks = rows * cdiv(x.shape[2], HEADS)
+    blocks = rows * cdiv(x.shape[2], BLOCK_HEADS)
     copies = Copies(new_copy(x) if spare is None else spare, new_copy(B), x.new_empty(1, dtype=torch.int32))
     arrays = (x, B, how.tokens, optional(how.marks), x.new_empty(blocks | 1, dtype=torch.int32))
     copying = (*arrays, *copies, blocks, how.chunk, how.by_row)

@@ -23,12 +23,14 @@ from torch import Tensor
 from mambatile.runtime.activations import LOG2E
 from mambatile.runtime.launch import Launch
 from mambatile.runtime.streaming import columns, read
-from mambatile.ssd.packing import running_max
-from mambatile.ssd.steps import LOG_DECAY, MARK, SHARE, STEP, Weighing
-from mambatile.ssd.tiles import Bool, Int, across, by_token, cdiv, exp2, fit, hint, optional, state_at
+from mambatile.ssd.finite import is_shared
+from mambatile.ssd.packing import running_max, state_share
+from mambatile.ssd.steps import LOG_DECAY, MARK, SHARE, STEP, WEIGHT, Weighing
+from mambatile.ssd.tiles import Bool, Int, cdiv, exp2, fit, hint, optional, state_at
 
 LANES = 32  # of each chunk and head: a short row arrives by TMA with the tiles, a single number by a slower road
 WEIGHTED, MIXING, GAIN = range(3)  # two units, and a bound
+STEPS, SHARES, UNITS = range(1, 4)  # in a packed row, the lines of L values that follow the lanes
 LEAST_BOUND = 2.0**-36  # so that no state overflows float32 in the unit of a chunk of zeros
 LARGEST = 65504.0  # for which an infinity counts, so that it spoils no other channel's unit
 EXPONENT = 0x7F800000
@@ -69,16 +71,9 @@ def bounds_of(bounds: ct.Array, x: ct.Array, row: int, head: int, latency: int) 
     return lane(lanes, WEIGHTED), lane(lanes, MIXING), lane(lanes, GAIN)
 
 
-def mixing_units(
-    of_chunk: Unit, bounds: ct.Array, row: int, head: int, L: int, PACKED: bool, SWAP: bool, REVERSE: bool
-) -> tuple[Unit, Unit]:
-    """The unit of the mixing weights, to go with d and with the output. A packed token has its sequence's."""
-    if PACKED and of_chunk is not None:
-        units = ct.load(bounds, (row, head, 1), (1, 1, L)).reshape((L,))
-        found = across(units, SWAP != REVERSE), by_token(units, SWAP)
-    else:
-        found = of_chunk, of_chunk
-    return found
+def sequence_line(bounds: ct.Array, row: int, head: int, index: int, L: int, latency: int) -> ct.Tile:
+    """[L], from `sequence_units`."""
+    return ct.load(bounds, (row, head, index), (1, 1, L), latency=hint(latency)).reshape((L,))
 
 
 def stored_unit(units: ct.Array, states: ct.Array, row: int, head: int, latency: int) -> Unit:
@@ -117,8 +112,8 @@ def group_norms(
 @ct.kernel
 def operand_bounds(
     x: ct.Array, A: ct.Array, tokens: ct.Array, norms: ct.Array, bounds: ct.Array, chunks: int, per_group: int,
-    marks: ct.Array, spans: ct.Array, H: Int, L: Int, P: Int, P_TILES: Int, WEIGHTS: Int, BY_ROW: Bool, WEIGHS_B: Bool,
-    PACKED: Bool, SPANS: Bool,
+    spans: ct.Array, H: Int, L: Int, P: Int, P_TILES: Int, WEIGHTS: Int, BY_ROW: Bool, WEIGHS_B: Bool,
+    SPANS: Bool,
 ) -> None:  # fmt: skip
     """One block takes one chunk of H heads."""
     head_tiles = ct.cdiv(x.shape[2], H)
@@ -142,14 +137,35 @@ def operand_bounds(
     units = unit_for(ct.where(index == WEIGHTED, by_head((of_B if WEIGHS_B else X) * weight), mixing))
     gain = ct.sum(X * of_B * weight, 1, keepdims=True)
     ct.scatter(bounds, (row, head, index), ct.where(index == GAIN, gain, units))
-    if PACKED:
-        marked = ct.gather(tokens, (row, 0, MARK, within)) if BY_ROW else ct.gather(marks, (row, within))
-        sequence, REVERSE = marked.astype(ct.int32).reshape((L,)), WEIGHTS == SHARE
-        own, others = (of_C * ct.abs(step), of_B) if REVERSE else (of_C, of_B * ct.abs(step))
-        back = g if REVERSE else -g
+
+
+@ct.kernel
+def sequence_units(
+    tokens: ct.Array, marks: ct.Array, norms: ct.Array, bounds: ct.Array, chunks: int, per_group: int,
+    H: Int, L: Int, BY_ROW: Bool, REVERSE: Bool,
+) -> None:  # fmt: skip
+    """Each packed token's unit of the mixing weights, and in that unit its d and the factor of its state's term."""
+    head_tiles, within = ct.cdiv(bounds.shape[1], H), ct.arange(L, dtype=ct.int32)[None, :]
+    row, head = ct.bid(0) // head_tiles, ct.bid(0) % head_tiles * H + ct.arange(H, dtype=ct.int32)[:, None]
+    first, place = (row, within) if BY_ROW else (row // chunks, row % chunks * L + within)
+    g, step = ct.gather(tokens, (first, head, LOG_DECAY, place)), ct.gather(tokens, (first, head, STEP, place))
+    marked = ct.gather(tokens, (row, 0, MARK, within)) if BY_ROW else ct.gather(marks, (row, within))
+    sequence, unit = (
+        marked.astype(ct.int32).reshape((L,)),
+        ct.broadcast_to(ct.gather(bounds, (row, head, MIXING)), (H, L)),
+    )
+    share = ct.gather(tokens, (first, head, WEIGHT, place)) if REVERSE else state_share(g, sequence[None, :])
+    if is_shared(tokens, marks, row, L, BY_ROW):
+        of_B, of_C = (
+            ct.gather(norms, (row, head // per_group, 0, within)),
+            ct.gather(norms, (row, head // per_group, 1, within)),
+        )
+        own, others, back = (of_C * ct.abs(step), of_B, g) if REVERSE else (of_C, of_B * ct.abs(step), -g)
         mixing = own * running_max(others, sequence, REVERSE) * exp2(running_max(back, sequence, REVERSE) - back)
-        mixing = running_max(running_max(mixing, sequence, False), sequence, True)
-        ct.scatter(bounds, (row, head, L + within), unit_for(mixing))
+        unit = unit_for(running_max(running_max(mixing, sequence, False), sequence, True))
+    lines = ((STEPS, over(step, unit)), (SHARES, over(share, unit)), (UNITS, unit))
+    for line, values in ct.static_iter(lines):
+        ct.scatter(bounds, (row, head, line * L + within), values)
 
 
 def by_head(values: ct.Tile) -> ct.Tile:
@@ -165,7 +181,7 @@ def new_lanes(x: Tensor, rows: int, width: int) -> Tensor | None:
 
 
 def new_bounds(x: Tensor, rows: int, chunk: int, packed: bool) -> Tensor | None:
-    return new_lanes(x, rows, 2 * chunk if packed else LANES)
+    return new_lanes(x, rows, 4 * chunk if packed else LANES)
 
 
 def launches(x: Tensor, B: Tensor, C: Tensor, A: Tensor, how: Weighing, bounds: Tensor | None) -> list[Launch]:
@@ -179,11 +195,24 @@ def launches(x: Tensor, B: Tensor, C: Tensor, A: Tensor, how: Weighing, bounds: 
     )
     H, P, N = max(1, 256 // L), fit(64, headdim), fit(64, dstate)
     norms = bounds.new_empty((len(bounds), groups, 2, L))
-    arrays = (x, A, how.tokens, norms, bounds, chunks, heads // groups, optional(how.marks), spans)
-    sizes = (H, L, P, cdiv(headdim, P), how.weights, how.by_row, how.weighs_B, how.packed, has_spans)
+    arrays = (x, A, how.tokens, norms, bounds, chunks, heads // groups, spans)
+    sizes = (H, L, P, cdiv(headdim, P), how.weights, how.by_row, how.weighs_B, has_spans)
+    own = (
+        how.tokens,
+        optional(how.marks),
+        norms,
+        bounds,
+        chunks,
+        heads // groups,
+        2 * H,
+        L,
+        how.by_row,
+        how.weights == SHARE,
+    )
     return [
         Launch(
             group_norms, (batch * chunks * groups * 2,), (B, C, norms, chunks, spans, L, N, cdiv(dstate, N), has_spans)
         ),
         Launch(operand_bounds, (batch * chunks * cdiv(heads, H),), (*arrays, *sizes)),
+        *[Launch(sequence_units, (batch * chunks * cdiv(heads, 2 * H),), own, 8)] * how.packed,
     ]

@@ -80,7 +80,7 @@ def selective_state_update(
 
 
 def _checked(*arguments: Any) -> StepProblem:
-    problem = StepProblem(*arguments[:12], drafts=drafts.among(arguments[12:], arguments[10]))
+    problem = StepProblem._make(drafts.gathered(arguments, 11))
     problem.check()
     return problem
 

@@ -26,8 +26,11 @@ def forward(problem: StepProblem) -> Tensor:
 
 @lru_cache(maxsize=4096)
 def built_in(shape: Shape, gpu: Gpu) -> Config:
-    """A small batch waits for memory once, so its blocks are short. A large one streams, in fewer and longer blocks."""
+    """A small batch waits for memory once, so its blocks are short. A large one streams, in fewer and longer blocks.
+
+    With several tokens, each holds registers for its operands, and short blocks leave room for more of them.
+    """
     width, itemsize = next_power_of_2(shape.dstate), shape.state_dtype.itemsize if shape.tied else 4
     small = shape.batch * shape.heads * shape.headdim * width * itemsize <= 4096 * 16 * gpu.multiprocessors
-    channels = (4096 if small else 8192) // (width * itemsize)
+    channels = (1024 if shape.tokens > 1 else (4096 if small else 8192) // itemsize) // width
     return Config(min(max(1, channels), next_power_of_2(shape.headdim)))

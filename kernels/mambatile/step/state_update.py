@@ -66,8 +66,9 @@ def advanced(
     (row, _, head, _, p, n), (t, is_last, source) = place, position
     new = decay_of(token, rate) * old + step * value * into
     slot = destination_of(routes, row, t, is_last, source, target)
-    if is_in(target, slot):
-        write(target, (slot, t, head, p, n) if has(routes, BUFFERED) else (slot, head, p, n), new, RAGGED)
+    at = (slot, t, head, p, n) if has(routes, BUFFERED) else (slot, head, p, n)
+    if draft_slots.is_kept(routes, is_last, slot, target):
+        write(target, at, new, RAGGED)
     out = ct.sum(new * out_of, 1, keepdims=True)
     out = out if skip is None else out + skip * value
     out = out if gate is None else out * silu(gate)
@@ -88,21 +89,24 @@ def state_update(
     routes = (slots, dst, cu_seqlens, accepted, parents, padding, GIVEN)
     first, length, is_inside = draft_slots.tokens_of(routes, row, x, T if T else most)
     place, slot = (row, first, head, head // PER_GROUP, p, n), draft_slots.source_of(routes, row, state)
+    # These loads do not wait for the slot. An empty request reads some other token.
+    rate = read(A, (head, 0, 0) if TIED else (head, p, n), RAGGED)
+    bias = read(dt_bias, (head, 0 if TIED else p), RAGGED) if BIAS else None
+    own = (rate, bias, None if SKIP == NO_SKIP else read(D, (head, 0 if SKIP == SKIP_PER_HEAD else p), RAGGED))
+    arrays, options = (x, dt, B, C, z), (RAGGED, TIED, GATE, SOFTPLUS)
+    tokens: tuple[Token, ...] = ()
+    for t in ct.static_iter(range(T)):
+        tokens += (
+            token_at(arrays, place, max(min(t, length - 1), -first) if has(routes, PACKED) else t, bias, options),
+        )
     if GIVEN and not (is_in(state, slot) & is_inside & (length > 0) & (length <= most)):
         for t in range(length):
             write(y, (*at_token(y, place, t), head, p), ct.where(slot < 0, 0.0, math.nan), RAGGED)
         return
 
     old = new = read(state, (slot, head, p, n), RAGGED)
-    rate = read(A, (head, 0, 0) if TIED else (head, p, n), RAGGED)
-    bias = read(dt_bias, (head, 0 if TIED else p), RAGGED) if BIAS else None
-    own = (rate, bias, None if SKIP == NO_SKIP else read(D, (head, 0 if SKIP == SKIP_PER_HEAD else p), RAGGED))
-    arrays, options = (x, dt, B, C, z), (RAGGED, TIED, GATE, SOFTPLUS)
     results = (y, drafts if has(routes, BUFFERED) else state)
     if T:
-        tokens: tuple[Token, ...] = ()
-        for t in ct.static_iter(range(T)):
-            tokens += (token_at(arrays, place, min(t, length - 1) if has(routes, PACKED) else t, bias, options),)
         for t in ct.static_iter(range(T)):
             if t < length:
                 new = advanced(new, tokens[t], own, results, routes, place, (t, t == length - 1, slot), RAGGED)

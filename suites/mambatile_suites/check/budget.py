@@ -22,7 +22,7 @@ from mambatile_suites.core import registry
 from mambatile_suites.core.case import NamedCase
 from mambatile_suites.core.implementation import BACKENDS, OURS, TORCH
 
-KERNEL_BUDGET = 640  # over all operators and backends
+KERNEL_BUDGET = 780  # over all operators and backends
 FIRST_DRAWS = 4
 LEAST_CALLS = 3
 TRITON_CASES = 4  # for each operator

@@ -23,7 +23,7 @@ from mambatile_suites.core.operator import Operator
 from mambatile_suites.core.registry import operator_of
 
 # The fixed and drawn cases of a default run, over all its operators. The time on a CPU follows this number.
-CASE_BUDGET = 610
+CASE_BUDGET = 804
 MOST_DRAWS, LEAST_DRAWS = 100, 20  # for one operator
 # A new shape costs a GPU a compilation and an interpreter seconds. There, and among a default run's drawn
 # cases, one in so many gets every property.

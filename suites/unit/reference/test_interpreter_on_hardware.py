@@ -48,6 +48,10 @@ def exact_operations(a, b, out):
     ct.store(out, (18, 0), ct.truediv(1.0, power, rounding_mode=ct.RoundingMode.APPROX))
 
 
+def sum_and_largest(total, largest, term, other):
+    return total + term, ct.maximum(largest, other)
+
+
 @ct.kernel
 def approximate_operations(a, b, out):
     x, y = ct.load(a, (0, 0), (S, S)), ct.load(b, (0, 0), (S, S))
@@ -66,6 +70,8 @@ def approximate_operations(a, b, out):
     stack = x.reshape((2, S // 2, S))
     batched = ct.mma(stack.astype(ct.bfloat16), ct.broadcast_to(y, (2, S, S)).astype(ct.bfloat16), stack)
     ct.store(out, (12, 0), batched.reshape((S, S)))
+    ct.store(out, (13, 0), ct.scan((x, y), 1, sum_and_largest, (0.0, 0.0))[0])
+    ct.store(out, (14, 0), ct.scan((x, y), 0, sum_and_largest, (0.0, 0.0), reverse=True)[1])
 
 
 def put(out, row, tile, order="C"):
@@ -142,7 +148,7 @@ def test_indexing_operations_give_the_same_bits():
 @pytest.mark.gpu
 def test_approximate_operations_agree_to_float32_rounding():
     torch.manual_seed(0)
-    hardware, interpreted = both_ways(approximate_operations, *torch.rand(2, S, S) + 0.1, torch.empty(13 * S, S))
+    hardware, interpreted = both_ways(approximate_operations, *torch.rand(2, S, S) + 0.1, torch.empty(15 * S, S))
     # Rounding the operands of a product in another way would show at 1e-4, and not flushing to zero at 1.
     torch.testing.assert_close(interpreted, hardware, rtol=1e-5, atol=0)
 

@@ -24,7 +24,13 @@ NORM = "norm-r{}-g3-w16-fp32-z-bias"
 CONV = "conv-b2-l{}-d8-fp32-bias-silu-init-final"
 CONV_STEP = "convstep-b{}-d8-bf16-bias-silu-ring-pool"
 LAYER = "layer-b1-l{}-h2-p8-n8-fp32-norm-proj-final"
-EVERY = [SCAN, PACKED, STEP, NORM, CONV, CONV_STEP, LAYER]
+SERVING = [
+    "prefill-r2-l{}-h2-p8-n8-fp32-slow-D-indexed-checkpoints",
+    "convprefill-r2-l{}-d8-fp32-bias-silu-indexed-fresh-out",
+    "decode-b{}-t2-h1-p8-n8-fp32-each-slot0-out",
+    "convdecode-b{}-t2-d8-fp32-tree-buffer",
+]
+EVERY = [SCAN, PACKED, STEP, NORM, CONV, CONV_STEP, LAYER, *SERVING]
 GRADIENTS = registry.load("grad")
 
 

@@ -20,7 +20,7 @@ from mambatile.ssd.fused.backend import Config
 from mambatile.ssd.fused.segment_states import GainConfig
 from mambatile.ssd.fused.segments import JOINS, MOST, Cuts, first_chunk, fit_skew
 from mambatile.ssd.fused.walk import WalkConfig
-from mambatile.ssd.problem import ScanProblem, Shape
+from mambatile.ssd.problem import Shape
 from mambatile.ssd.space import fixed
 from mambatile_reference import interpret
 from mambatile_suites.operators.scan.case import Case
@@ -82,7 +82,7 @@ def test_rows_taken_one_at_a_time_give_the_same_bits(monkeypatch):
 def test_boundaries_that_the_host_did_not_read_spoil_the_sequences_states_alone(monkeypatch, config, ends):
     inputs = inputs_of("b1-l150-h1-p4-n4-bf16-slow-packed-varlen-at50.100")
     out, final, _ = interpreted(inputs, config)
-    monkeypatch.setattr(ScanProblem, "boundaries", lambda _: [])
+    monkeypatch.setattr("mambatile.ssd.problem.is_readable", lambda _: False)
     *others, states = interpreted(inputs | {"cu_seqlens": torch.tensor(ends)}, config)
     torch.testing.assert_close(others, [out, final], rtol=0, atol=0)
     assert states.isnan().all()

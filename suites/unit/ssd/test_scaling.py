@@ -72,8 +72,8 @@ def test_the_bounds_are_those_of_the_formulas(reverse, place):
         d[:, 1].abs_(), d[1].mul_(2)
         decays = d * A[:, None, None] / math.log(2)
         g = tokens[:, :, steps.LOG_DECAY].unflatten(2, (2, 64)).copy_(decays.cumsum(3))
-        bounds, place = scaling.new_lanes(x, 64), steps.SHARE if reverse else steps.WEIGHT
-        how = scaling.Weighing(tokens, False, 64, place, weighs_B=reverse)
+        bounds, place = scaling.new_bounds(x, 4, 64, False), steps.SHARE if reverse else steps.WEIGHT
+        how = steps.Weighing(tokens, False, 64, place, weighs_B=reverse)
         launch.run(scaling.launches(x, B, C, A, how, bounds), x.device)
 
     X = x.float().abs().amax(3).clamp(max=65504).mT.unflatten(2, (2, 64))

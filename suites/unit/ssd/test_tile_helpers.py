@@ -10,12 +10,11 @@ ct = pytest.importorskip("cuda.tile")
 import mambatile  # noqa: E402
 from mambatile.runtime import launch  # noqa: E402
 from mambatile.runtime.activations import softplus  # noqa: E402
+from mambatile.runtime.requests import ENDS, rises  # noqa: E402
 from mambatile.ssd import tiles  # noqa: E402
 from mambatile.ssd.fused.backend import Config  # noqa: E402
 from mambatile.ssd.fused.segments import FINE, Cuts, first_chunk  # noqa: E402
 from mambatile.ssd.fused.walk import WalkConfig  # noqa: E402
-from mambatile.ssd.packing import ENDS, rises  # noqa: E402
-from mambatile.ssd.problem import ScanProblem  # noqa: E402
 from mambatile.ssd.space import fixed  # noqa: E402
 from mambatile_reference import interpret  # noqa: E402
 from mambatile_suites.testing import assert_result, make_inputs  # noqa: E402
@@ -64,7 +63,9 @@ def test_a_16_bit_A_is_widened_before_it_is_scaled(backend, dtype):
 def test_a_boundary_past_a_row_of_whole_chunks_is_not_followed(monkeypatch):
     inputs = make_inputs("b1-l128-h1-p4-n4-fp32-slow-packed-varlen-at50", "cpu")
     inputs["cu_seqlens"][-1] = 200
-    monkeypatch.setattr(ScanProblem, "boundaries", lambda _: [])  # as on a GPU, where the host does not read them
+    monkeypatch.setattr(
+        "mambatile.ssd.problem.is_readable", lambda _: False
+    )  # as on a GPU, where the host does not read them
     with interpret(), mambatile.backend("fused"):
         assert mambatile.mamba_chunk_scan_combined(**inputs)[2].isnan().all()
 

@@ -55,6 +55,19 @@ class Engine(RuleBasedStateMachine):
         sequence.fed.append(tokens)
         sequence.outputs.append(y)
 
+    def indices(self, values):
+        return torch.tensor(values, dtype=torch.int32, device=self.device)
+
+    def advance(self, rows, slots, **options):
+        per_head = {name: self.layer[name][:, None].expand(-1, HEADDIM) for name in ("D", "dt_bias")}
+        per_head["A"] = self.layer["A"][:, None, None].expand(-1, HEADDIM, DSTATE)
+        rows = rows | {"dt": rows["dt"][..., None].expand(*rows["dt"].shape, HEADDIM), "dt_softplus": True}
+        return self.step(self.pool, **rows, **per_head, state_batch_indices=self.indices(slots), **options)
+
+    def copy_history(self, parent, child):
+        before = self.live.get(parent, Sequence())
+        self.live[child] = Sequence(list(before.fed), list(before.outputs))
+
     @property
     def free(self):
         return [slot for slot in range(SLOTS) if slot not in self.live]
@@ -83,24 +96,57 @@ class Engine(RuleBasedStateMachine):
         """Some of the sequences in any order, among padding rows."""
         order = data.draw(st.permutations([*self.live, -1, -1]))
         slots = order[: data.draw(st.integers(1, len(order)))]
-        per_head = {name: self.layer[name][:, None].expand(-1, HEADDIM) for name in ("D", "dt_bias")}
-        per_head["A"] = self.layer["A"][:, None, None].expand(-1, HEADDIM, DSTATE)
         for _ in range(steps):
             pieces = [self.tokens(1) for _ in slots]
-            rows = {name: tensor[:, 0] for name, tensor in joined(pieces, 0).items()}
-            rows["dt"] = rows["dt"][..., None].expand(-1, -1, HEADDIM)
-            indices = torch.tensor(slots, dtype=torch.int32, device=self.device)
-            y = self.step(self.pool, **rows, **per_head, dt_softplus=True, state_batch_indices=indices)
+            y = self.advance({name: tensor[:, 0] for name, tensor in joined(pieces, 0).items()}, slots)
             for slot, piece, row in zip(slots, pieces, y, strict=True):
                 if slot >= 0:
                     self.record(slot, piece, row[None, None])
+
+    @rule(data=st.data())
+    def prefill_requests(self, data):
+        """New requests and resumed ones, some with no token, in a padded row. One may leave a prefix to be hit."""
+        slots = data.draw(st.permutations(range(SLOTS)))[: data.draw(st.integers(1, 3))]
+        lengths = [data.draw(LENGTHS | st.just(0)) for _ in slots]
+        pieces, ends = [*map(self.tokens, lengths)], [0, *itertools.accumulate(lengths)]
+        padding = {name: tensor.fill_(math.nan) for name, tensor in self.tokens(3).items()}
+        row = {name: tensor[0] for name, tensor in joined([*pieces, padding], 1).items()}
+        spare, cached = [slot for slot in self.free if slot not in slots][: min(1, lengths[0])], {}
+        if spare:
+            count = data.draw(st.integers(1, lengths[0]))
+            cached = {"checkpoint_tokens": self.indices([count - 1]), "checkpoint_indices": self.indices(spare)}
+        has_state = torch.tensor([slot in self.live for slot in slots], device=self.device)
+        pool = {"states": self.pool, "state_indices": self.indices(slots), "has_initial_state": has_state}
+        y = mambatile.mamba_chunk_scan_varlen(**row, **self.layer, cu_seqlens=self.indices(ends), **pool, **cached)
+        if spare:
+            self.copy_history(slots[0], spare[0])
+            self.record(spare[0], {name: each[:, :count] for name, each in pieces[0].items()}, y[None, :count])
+        for slot, piece, out in zip(slots, pieces, y[None, : ends[-1]].split(lengths, 1), strict=True):
+            if out.numel():
+                self.record(slot, piece, out)
+
+    @precondition(lambda self: self.live)
+    @rule(data=st.data(), is_tree=st.booleans())
+    def verify_drafts(self, data, is_tree):
+        """Four drafts for each sequence. The path to one of them is accepted, and its state goes into the pool."""
+        slots, pieces = list(self.live), [self.tokens(4) for _ in self.live]
+        parents = [[data.draw(st.integers(0, t - 1)) if is_tree and t else t - 1 for t in range(4)] for _ in slots]
+        kept = self.pool.new_full((SLOTS, 4, *self.pool.shape[1:]), math.nan)
+        tree = {"parent_tokens": self.indices(parents)} if is_tree else {}
+        y = self.advance(joined(pieces, 0), slots, draft_states=kept, **tree)
+        for slot, piece, out, own in zip(slots, pieces, y, parents, strict=True):
+            path = [data.draw(st.integers(0, 3))]
+            while path[0]:
+                path.insert(0, own[path[0]])
+            self.pool[slot] = kept[slot, path[-1]]
+            self.record(slot, {name: each[:, path] for name, each in piece.items()}, out[None, path])
 
     @precondition(lambda self: self.live and self.free)
     @rule(data=st.data())
     def fork(self, data):
         parent, child = data.draw(st.sampled_from(list(self.live))), self.free[0]
         self.pool[child] = self.pool[parent]
-        self.live[child] = Sequence(list(self.live[parent].fed), list(self.live[parent].outputs))
+        self.copy_history(parent, child)
 
     @precondition(lambda self: len(self.live) > 1)
     @rule(data=st.data())
@@ -147,7 +193,11 @@ def the_state_passes_through_bfloat16(pool, **kwargs):
     return mambatile.selective_state_update(pool.copy_(pool.bfloat16()), **kwargs)
 
 
-@pytest.mark.parametrize("step", [padding_goes_to_slot_zero, the_state_passes_through_bfloat16])
+def a_tree_is_a_chain(*args, parent_tokens=None, **kwargs):
+    return mambatile.selective_state_update(*args, **kwargs)
+
+
+@pytest.mark.parametrize("step", [padding_goes_to_slot_zero, the_state_passes_through_bfloat16, a_tree_is_a_chain])
 def test_the_machine_finds_an_engines_usual_faults(step):
     unshrunk = settings(max_examples=30, stateful_step_count=10, phases=[Phase.generate], report_multiple_bugs=False)
     with pytest.raises(AssertionError):

@@ -18,7 +18,7 @@ from mambatile.ssd.fused.segment_states import chained, gain_and_carry
 from mambatile.ssd.fused.segments import first_chunk
 from mambatile.ssd.fused.workspace import L, carry_of, line, load_tokens, shares
 from mambatile.ssd.packing import counted
-from mambatile.ssd.scaling import Unit, bounds_of, largest, mixing_units, over, times, unit_for
+from mambatile.ssd.scaling import SHARES, STEPS, UNITS, Unit, bounds_of, largest, over, sequence_line, times, unit_for
 from mambatile.ssd.steps import LOG_DECAY, MARK, STEP, WEIGHT
 from mambatile.ssd.tiles import Bool, Int, across, add_dots, by_token, exact, operand, oriented, rows, state_at
 
@@ -58,10 +58,9 @@ def advanced(
     return ct.mma(left, right, carried)
 
 
-def mixing(values: ct.Tile, bs: ct.Tile, cs: ct.Tile, unit: Unit, PACKED: bool, SWAP: bool) -> ct.Tile:
+def mixing(values: ct.Tile, bs: ct.Tile, cs: ct.Tile, steps: ct.Tile, PACKED: bool, SWAP: bool) -> ct.Tile:
     scores = add_dots(ct.zeros((L, L), ct.float32), exact(cs), exact(bs), SWAP)
     mask = tiles.reaches(line(values, MARK) if PACKED else None, L, SWAP)
-    steps = over(across(line(values, STEP), SWAP), unit)
     return tiles.mixing_weights(scores, line(values, LOG_DECAY), steps, mask, PACKED, SWAP)
 
 
@@ -72,25 +71,30 @@ def through_chunk(
     """Write one chunk's output, and return the state after it."""
     (state, held, bound), (x, B, C, tokens, bounds, z, partial, y) = carried, arrays
     (batch, chunk, row, head, group, p, n), (PACKED, SWAP, SKIP, GATE, ADD, LATENCY) = index, options
-    late = x.dtype == ct.float16 and not SWAP  # added before the last matmul, the skip term crashes tileiras 13.4
+    # Before the last matmul, the skip term crashes tileiras 13.4 if unswapped, and needs a unit if packed.
+    late = x.dtype == ct.float16 and (PACKED or not SWAP)
 
     place = (batch, chunk, head, p)
     xs = oriented(rows(x, place, L, P, LATENCY), SWAP)
     bs, cs = rows(B, (batch, chunk, group, n), L, N, LATENCY), rows(C, (batch, chunk, group, n), L, N, LATENCY)
     values = load_tokens(tokens, row, head, LATENCY)
     of_weighted, of_mix, gained = bounds_of(bounds, x, row, head, LATENCY)
-    of_steps, of_mix = mixing_units(of_mix, bounds, row, head, L, PACKED, SWAP, False)
+    steps, share = over(across(line(values, STEP), SWAP), of_mix), shares(values, PACKED)
+    of_share = of_mix
+    if PACKED and x.dtype == ct.float16:
+        steps, of_share = across(sequence_line(bounds, row, head, STEPS, L, LATENCY), SWAP), None
+        share = sequence_line(bounds, row, head, SHARES, L, LATENCY)
+        of_mix = by_token(sequence_line(bounds, row, head, UNITS, L, LATENCY), SWAP)
     of_state = None if bound is None else unit_for(bound)
 
     out = ct.zeros((P, L) if SWAP else (L, P), ct.float32)
     out = add_dots(out, operand(cs, x), oriented(operand(times(state, over(held, of_state)), x), not SWAP), SWAP)
-    mix = operand(mixing(values, bs, cs, of_steps, PACKED, SWAP), x)
+    mix = operand(mixing(values, bs, cs, steps, PACKED, SWAP), x)
     carry = carry_of(values, PACKED)
     state = counted(state * times(carry, over(held, of_weighted)), carry, PACKED)
     state = advanced(state, values, xs, bs, x, of_weighted, SWAP)
 
-    share = by_token(shares(values, PACKED), SWAP)
-    out = counted(out * times(share, over(of_state, of_mix)), share, PACKED)
+    out = counted(out * times(by_token(share, SWAP), over(of_state, of_share)), by_token(share, SWAP), PACKED)
     if SKIP and not late:
         out = out + xs * over(skip, of_mix)
     if ADD:

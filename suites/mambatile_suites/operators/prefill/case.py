@@ -8,7 +8,7 @@ import torch
 from hypothesis import strategies as st
 
 from mambatile_suites.core import views
-from mambatile_suites.core.case import DTYPES, NamedCase, ungrouped
+from mambatile_suites.core.case import DTYPES, ungrouped
 from mambatile_suites.core.inputs import Draws, Inputs, placed
 from mambatile_suites.core.operator import option_sets
 from mambatile_suites.core.pools import STATES, state_dtype
@@ -77,7 +77,7 @@ def make_inputs(case: PrefillCase, device: torch.device) -> Inputs:
 
 
 @st.composite
-def drawn(draw: st.DrawFn) -> NamedCase:
+def drawn(draw: st.DrawFn) -> PrefillCase:
     length = draw(st.integers(4, 200) | st.sampled_from([64, 128, 129, 600, 1100]))
     widest, groups = 40 if length < 600 else 12, draw(st.sampled_from([1, 1, 2]))
     return PrefillCase(

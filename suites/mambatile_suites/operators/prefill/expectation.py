@@ -31,7 +31,9 @@ class _Rows:
         spans = torch.tensor([[each.tokens.start, each.tokens.stop] for each in own], device=device)
         tokens = spans[:, :1] + torch.arange(max(map(_length, own)), device=device)
         self._is_real, self._tokens = tokens < spans[:, 1:], tokens.minimum(spans[:, 1:] - 1)
-        rows = {name: inputs[name] for name in ("A", "D", "dt_bias", "dt_softplus", "dt_limit") if name in inputs}
+        rows: Inputs = {
+            name: inputs[name] for name in ("A", "D", "dt_bias", "dt_softplus", "dt_limit") if name in inputs
+        }
         rows |= {name: self._of(inputs[name]) for name in PER_TOKEN if name in inputs}
         rows |= {"initial_states": torch.stack([each.initial.float() for each in own]), IS_REAL: self._is_real}
         rows |= {"chunk_size": LEAST_CHUNK, "return_final_states": True}
