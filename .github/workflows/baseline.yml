@@ -30,7 +30,7 @@ jobs:
       matrix:
         grid: >-
           ${{ fromJSON(inputs.grid == 'all' &&
-          '["quick", "published", "models", "options", "dtypes", "grad", "step", "norm", "normgrad", "conv", "convgrad", "convstep", "layer", "layergrad"]' ||
+          '["quick", "published", "models", "options", "dtypes", "grad", "step", "norm", "normgrad", "conv", "convgrad", "convstep", "layer", "layergrad", "serving", "decode", "convprefill", "convdecode"]' ||
           format('["{0}"]', inputs.grid)) }}
     uses: ./.github/workflows/gpu-grid.yml # zizmor: ignore[self-repository] actionlint 1.7.12 rejects $/
     with:

@@ -42,10 +42,15 @@ jobs:
       matrix:
         # These grids have too few cases to split.
         shard: >-
-          ${{ fromJSON(!contains(fromJSON('["convstep", "dtypes", "layer", "layergrad", "normgrad"]'), inputs.grid) &&
+          ${{ fromJSON(!contains(fromJSON('["convdecode", "convprefill", "convstep", "dtypes", "layer", "layergrad", "normgrad"]'), inputs.grid) &&
           vars.GPU_SHARDS || '[1]') }}
     runs-on: [self-hosted, linux, "${{ vars.GPU_RUNNER }}"]
     timeout-minutes: 120
+    env:
+      # The serving grids have the engines for peers.
+      STACK: >-
+        ${{ inputs.stack == 'disclosed' && (inputs.grid == 'serving' || inputs.grid == 'convprefill' ||
+        endsWith(inputs.grid, 'decode')) && 'engines' || inputs.stack }}
     permissions:
       contents: read
     steps:
@@ -61,7 +66,7 @@ jobs:
           # The stacks live outside the checkout, which every job wipes.
           command: nox -s run --envdir "${{ runner.tool_cache }}/mambatile" --
           arguments: >-
-            --stack "${{ inputs.stack }}" --require-gpu --wait-for-gpu --grid "${{ inputs.grid }}"
+            --stack "${{ env.STACK }}" --require-gpu --wait-for-gpu --grid "${{ inputs.grid }}"
             ${{ vars.GPU_CONV1D && '--with causal-conv1d==1.7.0' || '' }}
             --shard ${{ matrix.shard }}/${{ strategy.job-total }} ${{ inputs.confirm && '--confirm' || '' }}
             ${{ inputs.check == 'none' && '--no-check' || '' }}

@@ -15,7 +15,7 @@ jobs:
       fail-fast: false
       matrix:
         stack: [disclosed, latest]
-        grid: [quick, published, models, options, dtypes, grad, step, norm, normgrad, conv, convgrad, convstep, layer, layergrad]
+        grid: [quick, published, models, options, dtypes, grad, step, norm, normgrad, conv, convgrad, convstep, layer, layergrad, serving, decode, convprefill, convdecode]
     uses: ./.github/workflows/gpu-grid.yml # zizmor: ignore[self-repository] actionlint 1.7.12 rejects $/
     with:
       grid: ${{ matrix.grid }}
@@ -32,7 +32,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        session: [check, mutate]
+        session: [check, mutate, engines]
     runs-on: ubuntu-24.04
     timeout-minutes: 120
     permissions:
@@ -50,6 +50,11 @@ jobs:
       - name: Check many cases, from a new seed each night
         if: matrix.session == 'check'
         run: nox -s check -- --examples 2000 --seed "$GITHUB_RUN_NUMBER"
+      - name: Hold our adapters to the engines' own kernels, and check those
+        if: matrix.session == 'engines'
+        run: |
+          nox -s tests -- --stack engines suites/unit/integrations/test_engines.py
+          nox -s check -- --stack engines --impl vllm --impl sglang --examples 20
       - name: Check that planted faults are found
         if: matrix.session == 'mutate'
         run: nox -s mutate

@@ -64,7 +64,7 @@ Operators = Annotated[
     typer.Option(
         "--operator",
         metavar="NAME",
-        help="scan, grad, step, norm, conv, convstep, layer, NAMEgrad, yours or module:OBJECT. Repeatable.",
+        help="Such as scan, grad, step, prefill, decode, norm, conv, layer, yours or module:OBJECT. Repeatable.",
         show_default="each implementation's own",
     ),
 ]

@@ -11,7 +11,7 @@ from packaging.requirements import Requirement
 from mambatile_reference.peers import PEERS
 from mambatile_suites.core.status import CannotJudgeError
 from mambatile_suites.stacks.locks import DEFAULT, Flavour, Pin, lock_names, lock_path, read_lock
-from mambatile_suites.stacks.request import StackRequest
+from mambatile_suites.stacks.request import ENGINES, StackRequest
 
 LATEST = "latest"
 FILES = "files"  # no torch: enough for the commands that read run files alone
@@ -72,7 +72,7 @@ def make_plan(request: StackRequest, flavour: Flavour, root: Path) -> Plan:
             Command("what mambatile needs and that lock lacks", needs, constraints=limits(pins, left_out)),
         ]
     else:
-        choices = ", ".join([*lock_names(), LATEST, FILES])
+        choices = ", ".join([*lock_names(), LATEST, ENGINES, FILES])
         raise CannotJudgeError(f"--stack {name!r} is neither a stack nor a file. Give {choices}, or a lock's path.")
 
     # One call each, torch first, so that a Triton can be forced on a torch that asks for another.

@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mambatile.runtime.driver import driver_problem, find_driver
+from mambatile_reference.peers import PEERS
 from mambatile_suites.core.status import CannotJudgeError
 from mambatile_suites.stacks.locks import DEFAULT, Flavour, Pin, parse_pin
 
+ENGINES = "engines"  # the default stack, with the kernels of vLLM and SGLang
 SHORT_NAMES = {"cutile": "cuda-tile", "tileiras": "nvidia-cuda-tileiras"}
 # tileiras works only beside the ptxas and libnvvm of its own major.minor release. Their patch numbers are their own.
 BESIDE_TILEIRAS = ("nvidia-cuda-nvcc", "nvidia-nvvm")
@@ -36,7 +38,10 @@ def parse_request(arguments: Sequence[str]) -> StackRequest:
     options, rest = parser.parse_known_args(arguments)
     overrides = {pin.name: pin for text in options.overrides for pin in override_pins(text)}
     chosen = options.stack is not None or bool(overrides)
-    stack = DEFAULT if options.stack is None else options.stack
+    stack = DEFAULT if options.stack in (None, ENGINES) else options.stack
+    if options.stack == ENGINES:
+        lines = [f"{peer.distribution}=={peer.version}" for peer in PEERS.values() if peer.is_engine]
+        overrides = {pin.name: pin for line in lines for pin in override_pins(line)} | overrides
     return StackRequest(stack, overrides, chosen, options.no_gpu, options.require_gpu, options.wait_for_gpu, rest)
 
 

@@ -36,9 +36,9 @@ def test_every_nox_line_of_the_workflows_is_one_that_its_command_takes():
     switched_on = re.sub(r"\$\{\{[^{}]*&& (?:format\()?'(.*?)'.*?\}\}", r"\1", given["arguments"]).replace("{0}", "7")
     lines.append(re.sub(r"\$\{\{.*?\}\}", "1", f"{given['command']} {switched_on}"))
     calls = [found.groups() for line in lines if (found := re.search(r"nox -s (\w+) .*?-- (.*)", line))]
-    assert {name for name, _ in calls} == {"check", "run", "merge", "accept"}
+    assert {name for name, _ in calls} == {"check", "run", "merge", "accept", "tests"}
     commands = typer.main.get_command(application()).commands
-    for name, arguments in calls:
+    for name, arguments in (call for call in calls if call[0] != "tests"):
         expanded = re.sub(r"\$\{\w+:\+(.*?)\}", r"\1", arguments).replace("$GITHUB_RUN_NUMBER", "7")
         request = parse_request(shlex.split(expanded))
         commands[name].make_context(name, request.rest)  # raises for an unknown option or a stray word

@@ -131,3 +131,13 @@ def test_a_bad_driver_stops_a_gpu_job_and_only_warns_any_other(monkeypatch, caps
         choose_flavour(parse_request([]), uses_gpu=True)
     assert choose_flavour(parse_request([]), uses_gpu=False) == "cpu"
     assert "535.1" in capsys.readouterr().err
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the peers need Linux")
+def test_only_the_stack_engines_has_the_engines_and_it_takes_none_of_their_dependencies():
+    def engines_in(*arguments):
+        steps = make_plan(parse_request(arguments), "cpu", ROOT).steps
+        return [(*step.requirements, step.options[0]) for step in steps if step.title in ("vllm", "sglang")]
+
+    assert engines_in() == []
+    assert engines_in("--stack", "engines") == [("vllm==0.36.0", "--no-deps"), ("sglang==1.0.1", "--no-deps")]
