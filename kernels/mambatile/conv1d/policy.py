@@ -56,15 +56,15 @@ def advance(problem: UpdateProblem) -> Tensor:
         y = new_like(x) if given.cu_seqlens is None else new_like(x).zero_()
     if (in_place := is_same_memory(x, y)) and problem.cache_seqlens is not None:
         problem, in_place = problem._replace(x=x.clone()), False
-    launch = update.launch if _is_plain(problem) and not in_place else drafts.launch
-    run([launch(problem, y, for_update(problem, gpu_of(x.device)))], x.device)
+    is_plain, config = given is PLAIN and not in_place, for_update(problem, gpu_of(x.device))
+    if x.ndim == 2 and problem.conv_state.stride(1) == 1 and problem.cache_seqlens is None:
+        # An engine's pool. From 16 rows on, the kernel for drafts is the faster one, with four channels to a thread.
+        is_plain = is_plain and problem.batch < 16
+        config = config if is_plain else update.Config(4 * THREADS)
+    run([(update.launch if is_plain else drafts.launch)(problem, y, config)], x.device)
     # So that a backward pass which saved what they held refuses.
     torch.autograd.graph.increment_version((given.written(problem.conv_state), y))
     return y
-
-
-def _is_plain(problem: UpdateProblem) -> bool:
-    return problem.drafts is PLAIN
 
 
 def prefill(problem: VarlenProblem) -> Tensor:

@@ -59,6 +59,7 @@ def compute_out(
     N_TILES: Int, SKIP: Bool, GATE: Bool, PACKED: Bool, REVERSE: Bool, SWAP: Bool, PERSISTENT: Bool, LATENCY: Int,
 ) -> None:  # fmt: skip
     p_tiles, heads, x = ct.cdiv(x.shape[3], P), x.shape[2], finite.either(x, of_x, are_made, PACKED)
+    own_units = PACKED and x.dtype == ct.float16  # each sequence has them
     for turn in range(ct.cdiv(pieces - ct.bid(0), ct.num_blocks(0)) if PERSISTENT else 1):
         # Neighbouring pieces are heads of one chunk, so B and C come from the L2 cache.
         piece = ct.bid(0) + turn * ct.num_blocks(0)
@@ -79,15 +80,16 @@ def compute_out(
         xs = oriented(rows(x, (batch, chunk, head, p), L, P, LATENCY), SWAP)
         sequence = load_marks(marks, row, L, LATENCY) if PACKED else None
         mask = tiles.reaches(sequence, L, SWAP != REVERSE)
+        decayed = tiles.decayed(scores, g, mask, PACKED, SWAP != REVERSE)
         of_mix, of_state = bounds_of(bounds, x, row, head, LATENCY)[1], stored_unit(units, states, row, head, LATENCY)
-        if PACKED and x.dtype == ct.float16:
-            steps = across(sequence_line(bounds, row, head, STEPS, L, LATENCY), SWAP != REVERSE)
+        steps = across(sequence_line(bounds, row, head, STEPS, L, LATENCY) if own_units else step, SWAP != REVERSE)
+        mixing = operand(tiles.kept(decayed * (steps if own_units else over(steps, of_mix)), mask, PACKED), x)
+        if own_units:
             share = sequence_line(bounds, row, head, SHARES, L, LATENCY)
             of_mix = by_token(sequence_line(bounds, row, head, UNITS, L, LATENCY), SWAP)
         else:
-            steps, of_state = over(across(step, SWAP != REVERSE), of_mix), over(of_state, of_mix)
             share = per_token(tokens, (batch, head, WEIGHT, chunk), L, LATENCY) if REVERSE else state_share(g, sequence)
-        mixing = operand(tiles.mixing_weights(scores, g, steps, mask, PACKED, SWAP != REVERSE), x)
+            of_state = over(of_state, of_mix)
         out = counted(out * times(by_token(share, SWAP), of_state), by_token(share, SWAP), PACKED)
         out = times(ct.mma(operand(xs, x), mixing, out) if SWAP else ct.mma(mixing, operand(xs, x), out), of_mix)
         if SKIP:

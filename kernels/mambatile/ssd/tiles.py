@@ -103,13 +103,14 @@ def causal_decay(g: ct.Tile, mask: ct.Tile, SWAP: bool) -> ct.Tile:
     return exp2(ct.where(mask, by_token(g, SWAP) - across(g, SWAP), -math.inf))
 
 
-def mixing_weights(scores: ct.Tile, g: ct.Tile, steps: ct.Tile, mask: ct.Tile, PACKED: bool, SWAP: bool) -> ct.Tile:
-    """[t, s] = what x[s] adds to y[t]. Another sequence's scores and steps may be NaN, and are selected away."""
-    return (
-        ct.where(mask, scores * exp2(by_token(g, SWAP) - across(g, SWAP)) * steps, 0.0)
-        if PACKED
-        else scores * causal_decay(g, mask, SWAP) * steps
-    )
+def decayed(scores: ct.Tile, g: ct.Tile, mask: ct.Tile, PACKED: bool, SWAP: bool) -> ct.Tile:
+    """A packed row's are masked by `kept`, once they have been multiplied by their steps."""
+    return scores * (exp2(by_token(g, SWAP) - across(g, SWAP)) if PACKED else causal_decay(g, mask, SWAP))
+
+
+def kept(mixing: ct.Tile, mask: ct.Tile, PACKED: bool) -> ct.Tile:
+    """Another sequence's scores and steps may be NaN, and are selected away."""
+    return ct.where(mask, mixing, 0.0) if PACKED else mixing
 
 
 def skip_weights(D: ct.Array, head: int, p: int, P: int) -> ct.Tile:

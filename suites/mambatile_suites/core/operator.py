@@ -90,6 +90,7 @@ class Operator(Generic[C]):
     has_every_property: Callable[[C], bool] = lambda case: True  # whether each of them applies to a case
     triton_blocks: Callable[[C], int] = lambda case: 1  # roughly how many Triton's interpreter would run
     for_tritons_interpreter: Callable[[Inputs], Inputs] = lambda inputs: inputs  # cheaper ones with the same result
+    extends: str | None = None  # the operator for which a function is taken if its signature fits both
     gradients: "Operator[Any] | None" = None  # its mode that runs a backward pass too
     harness: Harness[Any] | None = None  # of that mode
 

@@ -138,11 +138,15 @@ def test_each_operator_of_an_implementation_has_a_label_of_its_own(without_peers
         "PyTorch chunked, gradients",
         "PyTorch, causal_conv1d_fn",
         "PyTorch, causal_conv1d_fn, gradients",
+        "PyTorch, speculative_conv1d_update",
+        "PyTorch, causal_conv1d_varlen",
         "PyTorch, causal_conv1d_update",
+        "PyTorch, speculative_state_update",
         "PyTorch, mamba_split_conv1d_scan_combined",
         "PyTorch, mamba_split_conv1d_scan_combined, gradients",
         "PyTorch, rmsnorm_fn",
         "PyTorch, rmsnorm_fn, gradients",
+        "PyTorch chunked, mamba_chunk_scan_varlen",
         "PyTorch, selective_state_update",
     ]
 

@@ -148,7 +148,8 @@ def test_without_has_initial_state_a_convolution_starts_from_zero_and_padding_ke
         arguments = [inputs["x"].T, inputs["weight"], inputs["bias"], inputs["states"], ends]
         arguments += [ends.diff().tolist()] * (engine == "sglang")
         padding = zero_rows(None, (slice(None), slice(*ends[1:3].tolist())))
-        assert_same(engine, "causal_conv1d_fn", *arguments, slots, unjudged=padding)
+        fresh = [torch.zeros_like(slots, dtype=torch.bool)] * (engine == "vllm")  # its kernel does not compile without
+        assert_same(engine, "causal_conv1d_fn", *arguments, slots, *fresh, unjudged=padding)
 
 
 @pytest.mark.parametrize("place", KERNEL_PLACES)

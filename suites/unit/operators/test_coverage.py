@@ -18,19 +18,35 @@ from mambatile_suites.operators.scan.inputs import make_inputs
 CPU = torch.device("cpu")
 MODEL_HEADS = [(64, 128), (64, 64), (128, 256), (80, 128)]
 ONLY_ON_A_GPU = {"wide", "stream", "graph"}
+SERVING = {"prefill", "convprefill", "decode", "convdecode"}
 # mamba_ssm has no backward pass for a call that returns the sequences' states.
 NOT_VARIED = {("grad", "cu_seqlens"), ("grad", "return_varlen_states")}
-ARGUMENTS = [
-    (operator.name, name)
-    for operator in registry.everything()
-    for name in inspect.signature(operator.function).parameters
-    if (operator.name, name) not in NOT_VARIED
-]
+NOT_VARIED |= {("convdecode", "cache_seqlens")}  # a ring takes none of the keywords for serving
+EXTENDED = {
+    "decode": "step",
+    "convdecode": "convstep",
+}  # one function, whose keywords for serving only the first varies
+
+
+def parameters_of(operator):
+    return inspect.signature(registry.load(EXTENDED.get(operator, operator)).function).parameters
+
+
+def is_varied(operator, name):
+    is_for_serving = (
+        operator in EXTENDED.values() and parameters_of(operator)[name].kind == inspect.Parameter.KEYWORD_ONLY
+    )
+    return not is_for_serving and (operator, name) not in NOT_VARIED
+
+
+ARGUMENTS = [(each, name) for each in registry.names() for name in parameters_of(each) if is_varied(each, name)]
 
 
 def arguments_of(case):
-    signature = inspect.signature(registry.operator_of(case).function)
-    return {name: meta_inputs(case).get(name, each.default) for name, each in signature.parameters.items()}
+    inputs = meta_inputs(case)
+    return {
+        name: inputs.get(name, each.default) for name, each in parameters_of(registry.operator_of(case).name).items()
+    }
 
 
 def dtypes_of(call):
@@ -48,12 +64,15 @@ def test_every_argument_in_the_signature_is_varied(operator, name):
         assert any(arguments_of(case)[name] != arguments_of(twin)[name] for case, twin in twins)
         return
 
-    parameter = inspect.signature(described.function).parameters[name]
+    parameter = inspect.signature(described.function).parameters.get(name, parameters_of(operator)[name])
     assert (len(tensors) < len(calls)) == ("None" in str(parameter.annotation))
     assert {tensor.is_contiguous() for tensor in tensors} == {True, False}
     assert {tensor.storage_offset() % 2 for tensor in tensors} == {0, 1}
-    if name in ("x", "zxbcdt", "outproj_weight", "outproj_bias"):  # a projection has the dtype of what it projects
+    if name in ("x", "zxbcdt", "outproj_weight", "outproj_bias", "out", "draft_states"):  # these follow another's dtype
         assert len({tensor.dtype for tensor in tensors}) == len(DTYPES)
+        return
+    if operator in SERVING and not tensors[0].is_floating_point():  # their indices change width together
+        assert {tensor.dtype for tensor in tensors} in ({torch.bool}, {torch.int32, torch.int64})
         return
     kinds = [dict(each) for each in {tuple(dtypes_of(call).items()) for call in calls if call[name] is not None}]
     differences = (

@@ -58,10 +58,15 @@ def advanced(
     return ct.mma(left, right, carried)
 
 
-def mixing(values: ct.Tile, bs: ct.Tile, cs: ct.Tile, steps: ct.Tile, PACKED: bool, SWAP: bool) -> ct.Tile:
+def mixing(
+    values: ct.Tile, bs: ct.Tile, cs: ct.Tile, unit: Unit, own: ct.Tile | None, PACKED: bool, SWAP: bool
+) -> ct.Tile:
+    """[t, s] = what x[s] adds to y[t]. The steps are in one `unit`, or are those in each sequence's `own`."""
     scores = add_dots(ct.zeros((L, L), ct.float32), exact(cs), exact(bs), SWAP)
     mask = tiles.reaches(line(values, MARK) if PACKED else None, L, SWAP)
-    return tiles.mixing_weights(scores, line(values, LOG_DECAY), steps, mask, PACKED, SWAP)
+    decayed = tiles.decayed(scores, line(values, LOG_DECAY), mask, PACKED, SWAP)
+    steps = over(across(line(values, STEP), SWAP), unit) if own is None else across(own, SWAP)
+    return tiles.kept(decayed * steps, mask, PACKED)
 
 
 def through_chunk(
@@ -79,22 +84,24 @@ def through_chunk(
     bs, cs = rows(B, (batch, chunk, group, n), L, N, LATENCY), rows(C, (batch, chunk, group, n), L, N, LATENCY)
     values = load_tokens(tokens, row, head, LATENCY)
     of_weighted, of_mix, gained = bounds_of(bounds, x, row, head, LATENCY)
-    steps, share = over(across(line(values, STEP), SWAP), of_mix), shares(values, PACKED)
-    of_share = of_mix
+    # `values` is first read after two matmuls. The order stays as written, and an earlier wait for it costs 5%.
+    steps, share, of_share = None, None, of_mix
     if PACKED and x.dtype == ct.float16:
-        steps, of_share = across(sequence_line(bounds, row, head, STEPS, L, LATENCY), SWAP), None
+        steps, of_share = sequence_line(bounds, row, head, STEPS, L, LATENCY), None
         share = sequence_line(bounds, row, head, SHARES, L, LATENCY)
         of_mix = by_token(sequence_line(bounds, row, head, UNITS, L, LATENCY), SWAP)
     of_state = None if bound is None else unit_for(bound)
 
     out = ct.zeros((P, L) if SWAP else (L, P), ct.float32)
     out = add_dots(out, operand(cs, x), oriented(operand(times(state, over(held, of_state)), x), not SWAP), SWAP)
-    mix = operand(mixing(values, bs, cs, steps, PACKED, SWAP), x)
+    mix = operand(mixing(values, bs, cs, of_mix, steps, PACKED, SWAP), x)
     carry = carry_of(values, PACKED)
     state = counted(state * times(carry, over(held, of_weighted)), carry, PACKED)
     state = advanced(state, values, xs, bs, x, of_weighted, SWAP)
+    bound = None if bound is None else counted(bound * carry, carry, PACKED) + gained
 
-    out = counted(out * times(by_token(share, SWAP), over(of_state, of_share)), by_token(share, SWAP), PACKED)
+    share = by_token(shares(values, PACKED) if share is None else share, SWAP)
+    out = counted(out * times(share, over(of_state, of_share)), share, PACKED)
     if SKIP and not late:
         out = out + xs * over(skip, of_mix)
     if ADD:
@@ -105,7 +112,7 @@ def through_chunk(
     if GATE:
         out = tiles.gated(out, oriented(rows(z, place, L, P, LATENCY), SWAP))
     ct.store(y, place, oriented(out.astype(y.dtype), SWAP).reshape((1, L, 1, P)))
-    return state, of_weighted, None if bound is None else counted(bound * carry, carry, PACKED) + gained
+    return state, of_weighted, bound
 
 
 def last_chunk(cu_seqlens: ct.Array, number: int) -> int:

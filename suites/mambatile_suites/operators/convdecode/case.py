@@ -13,7 +13,10 @@ from mambatile_suites.core.inputs import Draws, Inputs, placed
 from mambatile_suites.core.operator import option_sets
 from mambatile_suites.operators.conv.case import LAYOUTS, filter_of
 from mambatile_suites.operators.convprefill.case import ConvPrefillCase
+from mambatile_suites.operators.convstep.case import ConvStepCase
 from mambatile_suites.operators.decode import drafts
+
+MIXES = {word: ConvStepCase.MIXES[word] for word in ("mixstate", "mixweight", "mixbias")}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,9 +27,9 @@ class ConvDecodeCase(NamedCase):
         **{word: ConvPrefillCase.OPTIONS[word] for word in ("last", "bias", "silu", "weight32", "long")},
         **drafts.OPTIONS,
         "window": "num_accepted_tokens counts within a request's one slot",
-        **{word: ConvPrefillCase.OPTIONS[word] for word in (*LAYOUTS, "misaligned")},
+        **{word: ConvStepCase.OPTIONS[word] for word in (*MIXES, *LAYOUTS, "misaligned")},
     }
-    EXCLUSIVE = (("tokens", "ragged"), (*drafts.KEEPING, "window"), LAYOUTS)
+    EXCLUSIVE = (("tokens", "ragged"), (*drafts.KEEPING, "window"), LAYOUTS, tuple(MIXES))
     ARGUMENTS: ClassVar = {
         "bias": ("bias",),
         "activation": ("silu",),
@@ -34,6 +37,7 @@ class ConvDecodeCase(NamedCase):
         "num_accepted_tokens": (*drafts.TABLES, "window"),
         "dst_conv_state_indices": ("moved", "buffer"),
     }
+    MIXES = MIXES
     KINDS: ClassVar = {"views": (*LAYOUTS, "misaligned")}
     SCALE = "batch"
     EXAMPLE = "convdecode-b16-t4-d10240-bf16-last-bias-silu-window"
@@ -52,7 +56,7 @@ class ConvDecodeCase(NamedCase):
         return case.toggled("tree") if case.options >= {"window", "tree"} else case
 
     def with_other_scalars(self) -> Iterator[Self]:
-        yield self.toggled("silu")
+        yield from (self.toggled(option) for option in ("silu", "slot0"))
 
 
 def make_inputs(case: Any, device: torch.device) -> Inputs:

@@ -59,6 +59,7 @@ def _names(*names: str) -> list[str]:
 OPERATOR = Operator(
     function=speculative_conv1d_update,
     case=ConvDecodeCase,
+    extends="convstep",
     make_inputs=make_inputs,
     expect=_expect,
     conventions=[padding_is_zero(partial(drafts.padding_of, "conv_state_indices"))],
@@ -86,8 +87,12 @@ OPERATOR = Operator(
             *(("", word) for word in ("last", "bias", "silu", "tree", "slot0", "out", "sliced")),
         ),
         base="b2-t2-bias-silu-each",
-        extras=("long", "weight32", "int64", "strided", "cropped", "misaligned"),
-        edges=("b300-t2-d2-fp32-silu-blocks-padding", "b1-t33-d4-bf16-tree-buffer"),
+        extras=("long", "weight32", "int64", "strided", "cropped", "misaligned", *ConvDecodeCase.MIXES),
+        edges=(
+            "b300-t2-d2-fp32-silu-blocks-padding",
+            "b1-t33-d4-bf16-tree-buffer",
+            "b3-t2-d5-fp32-ragged-moved-out-int64-strided-misaligned",
+        ),
         mended=lambda case: case.but(),
     ),
     large=_cases(f"b64-t4-d10240-bf16-{MODEL}-ragged-window-padding-slot0"),

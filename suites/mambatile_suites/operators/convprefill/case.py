@@ -8,13 +8,15 @@ import torch
 from hypothesis import strategies as st
 
 from mambatile_suites.core import views
-from mambatile_suites.core.case import DTYPES
+from mambatile_suites.core.case import DTYPES, described_mixes
 from mambatile_suites.core.inputs import Draws, Inputs, placed
 from mambatile_suites.core.operator import option_sets
 from mambatile_suites.operators.conv.case import LAYOUTS, filter_of
 from mambatile_suites.operators.convstep.case import ConvStepCase
 from mambatile_suites.operators.prefill import requests
 from mambatile_suites.operators.prefill.requests import RequestsCase
+
+MIXES: dict[str, tuple[str, ...]] = {"mixstate": ("states",), "mixweight": ("weight",), "mixbias": ("bias",)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,12 +27,12 @@ class ConvPrefillCase(RequestsCase):
         **{word: ConvStepCase.OPTIONS[word] for word in ("last", "bias", "silu", "weight32")},
         "long": "a slot holds two tokens more than the filter needs",
         **requests.OPTIONS,
-        "mixstate": "the pool in another dtype than usual",
+        **described_mixes(MIXES),
         **{word: ConvStepCase.OPTIONS[word] for word in (*LAYOUTS, "misaligned")},
     }
-    EXCLUSIVE = (requests.INDEXED, LAYOUTS, ("mixstate",))
+    EXCLUSIVE = (requests.INDEXED, LAYOUTS, tuple(MIXES))
     ARGUMENTS: ClassVar = {"activation": ("silu",), "out": ("out",), **requests.ARGUMENTS}
-    MIXES: ClassVar = {"mixstate": ("states",)}
+    MIXES = MIXES
     KINDS: ClassVar = {"views": (*LAYOUTS, "misaligned")}
     EXAMPLE = "convprefill-r8-l8192-d10240-bf16-last-bias-silu-indexed"
 

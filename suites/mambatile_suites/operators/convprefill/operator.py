@@ -38,6 +38,7 @@ def _names(*names: str) -> list[str]:
 OPERATOR = Operator(
     function=causal_conv1d_varlen,
     case=ConvPrefillCase,
+    extends="conv",
     make_inputs=make_inputs,
     expect=_expect,
     traits=requests.TRAITS,
@@ -64,8 +65,8 @@ OPERATOR = Operator(
             ("r1-l9", "r3-l12-indexed", "r6-l12-stateless-empty"),
             *(("", word) for word in ("last", "bias", "silu", "weight32", "fresh", "checkpoints", "padded", "out")),
         ),
-        base="r3-l12-bias-silu-indexed",
-        extras=("long", "int64", "mixstate", "sliced", "strided", "cropped", "misaligned"),
+        base="r3-l12-bias-silu-indexed-fresh-checkpoints-out",
+        extras=("long", "int64", "sliced", "strided", "cropped", "misaligned", *ConvPrefillCase.MIXES),
         edges=("r600-l900-d2-fp32-silu-stateless-empty-padded",),
     ),
     large=_cases(f"r33-l4100-d10240-bf16-{MODEL}-fresh-checkpoints-padded-empty-graph"),

@@ -1,7 +1,8 @@
 """The cases of the engines' decode step, and their inputs. The values are those of the plain step."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import torch
 from hypothesis import strategies as st
@@ -23,19 +24,21 @@ class DecodeCase(StepCase):
     OPTIONS: ClassVar = {
         **{word: StepCase.OPTIONS[word] for word in (*STATES, "D", "Dp", "z", "bias", "softplus", "untied")},
         **drafts.OPTIONS,
-        **{word: StepCase.OPTIONS[word] for word in (*LAYOUTS, "misaligned")},
+        **{word: StepCase.OPTIONS[word] for word in (*StepCase.MIXES, *LAYOUTS, "misaligned")},
     }
-    EXCLUSIVE = (tuple(STATES), ("D", "Dp"), ("tokens", "ragged"), drafts.KEEPING, LAYOUTS)
+    EXCLUSIVE = (tuple(STATES), ("D", "Dp"), ("tokens", "ragged"), drafts.KEEPING, LAYOUTS, tuple(StepCase.MIXES))
     ARGUMENTS: ClassVar = {
         **{name: StepCase.ARGUMENTS[name] for name in ("D", "Dp", "z", "dt_bias", "dt_softplus")},
         **drafts.ARGUMENTS,
         "dst_state_batch_indices": ("moved", "buffer"),
     }
-    MIXES: ClassVar = {}
     KINDS: ClassVar = {"views": (*LAYOUTS, "misaligned")}
     EXAMPLE = "decode-b16-t4-h128-g8-n128-bf16-D-bias-softplus-each"
 
     tokens: int = 1  # of each request
+
+    def with_other_scalars(self) -> Iterator[Self]:
+        yield from (self.toggled(option) for option in ("softplus", "slot0"))
 
 
 def make_inputs(case: DecodeCase, device: torch.device) -> Inputs:

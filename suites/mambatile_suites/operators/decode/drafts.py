@@ -80,7 +80,7 @@ def routes(case: Any, name: str, pool: Tensor, x: Tensor) -> Inputs:
             "", pool.new_ones(batch + 1, tokens + 1, *pool.shape[1:]), case, x.device, pool.dtype
         )
     if "out" in options:
-        found["out"] = torch.full_like(x, math.nan)
+        found["out"] = placed("out", torch.full_like(x, math.nan), case, x.device, x.dtype)
     return found | ({"pad_slot_id": 0} if "slot0" in options else {})
 
 

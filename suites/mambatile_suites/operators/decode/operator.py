@@ -53,6 +53,7 @@ SGLANG_SUPPORTS = supports(without=["ragged", "moved", "each", "strided", "cropp
 OPERATOR = Operator(
     function=speculative_state_update,
     case=DecodeCase,
+    extends="step",
     make_inputs=make_inputs,
     expect=DecodeExpectation,
     conventions=[padding_is_zero(partial(drafts.padding_of, "state_batch_indices"))],
@@ -79,11 +80,16 @@ OPERATOR = Operator(
             ("h1", "h2-g2"),
             ("", *drafts.KEEPING),
             ("", "statebf16"),
-            *(("", word) for word in ("D", "z", "bias-softplus", "tree", "slot0", "out", "sliced")),
+            ("", "D", "Dp"),
+            *(("", word) for word in ("z", "bias-softplus", "tree", "slot0", "out", "sliced")),
         ),
         base="b2-t2-h1-D-z-bias-softplus-each",
-        extras=("statefp16", "untied", "int64", "strided", "cropped", "misaligned"),
-        edges=("b300-t2-h1-p2-n2-fp32-D-blocks-padding", "b1-t33-h1-p4-n4-bf16-tree-buffer"),
+        extras=("statefp16", "untied", "int64", "strided", "cropped", "misaligned", *DecodeCase.MIXES),
+        edges=(
+            "b300-t2-h1-p2-n2-fp32-D-blocks-padding",
+            "b1-t33-h1-p4-n4-bf16-tree-buffer",
+            "b3-t2-h1-p4-n4-fp32-ragged-moved-out-int64-strided-misaligned",
+        ),
     ),
     large=_cases(f"b16-t4-h128-g8-n128-bf16-{MODEL}-ragged-each-padding-slot0"),
     features={

@@ -19,6 +19,7 @@ from mambatile_suites.operators.scan import case as scan
 from mambatile_suites.operators.scan.inputs import values_of
 
 OF_THE_SCAN = ("D", "Dp", "z", "bias", "softplus", "limit", "dt32", "spikes", "big")
+MIXES = {word: scan.MIXES[word] for word in ("mixA", "mixB", "mixC", "mixD", "mixz", "mixbias", "mixinit")}
 LAYOUTS = ("sliced", "strided", "cropped")
 
 
@@ -33,9 +34,9 @@ class PrefillCase(RequestsCase):
         **{word: scan.OPTIONS[word] for word in OF_THE_SCAN},
         **requests.OPTIONS,
         "given": "initial_states, in the place of the slots'",
-        **{word: scan.OPTIONS[word] for word in ("mixBC", *LAYOUTS, "misaligned")},
+        **{word: scan.OPTIONS[word] for word in (*MIXES, *LAYOUTS, "misaligned")},
     }
-    EXCLUSIVE = (("big", *STATES), ("D", "Dp"), requests.INDEXED, LAYOUTS, ("mixBC",))
+    EXCLUSIVE = (("big", *STATES), ("D", "Dp"), requests.INDEXED, LAYOUTS, tuple(MIXES))
     ARGUMENTS: ClassVar = {
         **{name: scan.ARGUMENTS[name] for name in ("D", "Dp", "z", "dt_bias", "dt_softplus")},
         **requests.ARGUMENTS,
@@ -43,7 +44,7 @@ class PrefillCase(RequestsCase):
         "out": ("out",),
         "initial_states": ("given",),
     }
-    MIXES: ClassVar = {"mixBC": ("B", "C")}
+    MIXES = MIXES
     KINDS: ClassVar = {"views": (*LAYOUTS, "misaligned"), "overflow": ("big",)}
     EXAMPLE = "prefill-r8-l8192-h128-g8-n128-bf16-D-bias-softplus-indexed"
 

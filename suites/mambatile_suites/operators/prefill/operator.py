@@ -30,6 +30,7 @@ def _names(*names: str) -> list[str]:
 OPERATOR = Operator(
     function=mamba_chunk_scan_varlen,
     case=PrefillCase,
+    extends="scan",
     make_inputs=make_inputs,
     expect=PrefillExpectation,
     traits=requests.TRAITS,
@@ -53,20 +54,31 @@ OPERATOR = Operator(
     ),
     coverage=Coverage(
         kind=PrefillCase,
-        shapes=("p64-n128-slow", "p64-n64-slow", "p128-n256-slow", "p80-n128-slow"),
+        shapes=("p64-n128", "p64-n64", "p128-n256", "p80-n128"),
         factors=(
             ("r1-l70", "r3-l40-indexed", "r4-l40-stateless-empty"),
-            ("h1", "h2-g2"),
+            ("h1-slow", "h2-g2-slow"),
             ("", "statebf16"),
             ("", "D", "Dp"),
             *(("", word) for word in ("z", "bias-softplus", "fresh", "checkpoints", "padded", "out", "sliced")),
         ),
-        base="r3-l30-h2-D-z-bias-softplus-indexed",
-        extras=("statefp16", "limit", "dt32", "given", "int64", "mixBC", "strided", "cropped", "misaligned"),
+        base="r3-l30-h2-slow-D-z-bias-softplus-indexed-fresh-out",
+        extras=(
+            "statefp16",
+            "limit",
+            "dt32",
+            "given",
+            "int64",
+            "strided",
+            "cropped",
+            "misaligned",
+            *(f"given-{word}" for word in PrefillCase.MIXES),
+        ),
         edges=(
             "r600-l900-h1-p2-n2-fp32-slow-stateless-empty-padded",
             "r2-l9-h130-p2-n2-bf16-slow-D-indexed",
             "r1-l8300-h1-p4-n4-bf16-none-checkpoints",
+            "r3-l20-h1-p4-n4-fp32-slow-given-checkpoints-strided-misaligned",
         ),
     ),
     large=_cases(
