@@ -77,7 +77,7 @@ def fitting(function: Function, among: Sequence[str]) -> str:
     """Return the one operator that a function's signature fits best, or whose name it has. Among all, else the scan."""
     fit = [each for each in map(registry.load, among or forwards(registry.names())) if _fits(function, each)]
     namesakes = [each for each in fit if getattr(function, "__name__", "") in (each.name, each.function.__name__)]
-    plain = [each for each in fit if each.extends not in (other.name for other in fit)]
+    plain = [each for each in fit if all(each.extends != other.name for other in fit)]
     misfits = {each.name: _misfit(function, each) for each in namesakes or plain}
     if len(found := [name for name, misfit in misfits.items() if misfit == min(misfits.values())]) == 1:
         return found[0]

@@ -64,6 +64,19 @@ def test_a_signature_tells_a_functions_operator_and_so_its_grid(operator):
     assert timed([f"outside:my_{operator}"])[0] == f"{operator}-smoke".removeprefix("scan-")
 
 
+@pytest.mark.parametrize(
+    ("function", "operator"),
+    [
+        (lambda x, dt, A, B, C, cu_seqlens=None, **others: None, "scan"),
+        (lambda x, dt, A, B, C, cu_seqlens, states, **others: None, "prefill"),
+        (lambda state, x, dt, A, B, C, state_batch_indices=None, **others: None, "step"),
+        (lambda x, conv_state, weight, conv_state_indices=None, **others: None, "convstep"),
+    ],
+)
+def test_a_signature_that_fits_a_serving_operator_too_is_the_plain_ones(function, operator):
+    assert selection.fitting(function, []) == operator
+
+
 def test_each_function_gets_the_cases_of_its_own_operator(folder):
     _, cases = timed(["outside:my_norm", "outside:my_scan"], "perf/two.toml")
     assert cases == {SCAN: ["outside:my_scan"], **{name: ["outside:my_norm"] for name in NORMS}}

@@ -32,6 +32,7 @@ from mambatile_suites.stacks.current import current_stack
 ROOT, RUNS = Path(__file__).parents[3], Path(__file__).parents[1] / "support/h100_runs"
 STORED = ROOT / "baselines/nvidia-h100-80gb-hbm3/torch2.11"
 H100 = Gpu("NVIDIA H100 80GB HBM3", 90, 132)
+OF_OTHER_OPERATORS = [registry.load(name).default_grids[0] for name in registry.names()[1:]]
 
 
 @pytest.fixture(scope="module")
@@ -43,10 +44,12 @@ def against_base(name):
     return judge(read_run(RUNS / f"{name}.json"), read_run(RUNS / "base.json"))
 
 
-@pytest.mark.parametrize("grid", ["quick", "published", "models", "options", "dtypes", *registry.names()[1:]])
+@pytest.mark.parametrize("grid", ["quick", "published", "models", "options", "dtypes", *OF_OTHER_OPERATORS])
 def test_a_baseline_has_ours_and_its_peer_on_its_whole_grid_and_could_be_accepted(grid):
     baseline = read_run(STORED / f"{grid}.json")
-    for impl in ("mambatile", "causal_conv1d" if "conv" in grid else "mamba_ssm"):
+    peers = set(registry.operator_of(select(grid)[0]).peers) - {"tilegym"}
+    assert peers
+    for impl in ("mambatile", *peers):
         assert set(speed.by_impl(baseline)[impl]) == {case.name for case in select(grid)}
     assert {(skip.impl, skip.kind) for skip in baseline.header.skipped} <= {
         ("tilegym", "unavailable" if grid == "dtypes" else "unsupported")

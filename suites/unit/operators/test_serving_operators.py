@@ -74,16 +74,22 @@ def test_mamba_ssm_equals_the_reference(name):
 
 @needs_mamba
 @pytest.mark.parametrize(("module", "name"), [("selective_state_update",) * 2, ("layernorm_gated", "rmsnorm_fn")])
-def test_the_signature_is_mamba_ssms(module, name):
+def test_the_signature_is_mamba_ssms_and_adds_only_optional_keywords(module, name):
     def described(function):
-        return [(each.name, each.kind, each.default) for each in inspect.signature(function).parameters.values()]
+        every = inspect.signature(function).parameters.values()
+        return [
+            each.replace(annotation=None)
+            for each in every
+            if each.kind != each.KEYWORD_ONLY or each.default is each.empty
+        ]
 
     assert described(getattr(mambatile, name)) == described(mamba_serving.original(module, name))
 
 
 @pytest.mark.parametrize("operator", OTHERS, ids=name_of)
-def test_an_operators_name_is_a_grid(operator):
-    assert {case.name for case in select(operator.name)} == set(operator.grids[operator.name]) != set()
+def test_an_operator_has_a_grid(operator):
+    name = "serving" if operator.name == "prefill" else operator.name
+    assert {case.name for case in select(name)} == set(operator.grids[name]) != set()
 
 
 def test_their_cases_are_benchmarked_accepted_and_reported_like_the_scans(tmp_path):

@@ -45,7 +45,13 @@ class StepCase(NamedCase):
         "cropped": "each tensor is a corner of a larger one",
         "misaligned": "no tensor starts at a multiple of 16 bytes",
     }
-    EXCLUSIVE = (tuple(STATES), ("D", "Dp"), ("indexed", "pool"), LAYOUTS, tuple(MIXES))
+    EXCLUSIVE: ClassVar[tuple[tuple[str, ...], ...]] = (
+        tuple(STATES),
+        ("D", "Dp"),
+        ("indexed", "pool"),
+        LAYOUTS,
+        tuple(MIXES),
+    )
     ARGUMENTS: ClassVar = {
         **{name: (name,) for name in ("D", "Dp", "z")},
         "dt_bias": ("bias",),
