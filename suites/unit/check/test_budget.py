@@ -41,7 +41,7 @@ def test_a_machine_on_which_each_case_takes_an_hour_judges_them_all(monkeypatch)
 
 
 def test_the_operators_share_one_budget_of_cases():
-    """If this fails, the fixed cases have outgrown it, and the main job on a CPU its six minutes."""
+    """If this fails, the fixed cases have outgrown it, and the main job on a CPU takes longer than the docs say."""
     everyone = [registry.load(name) for name in registry.names()]
     assert sum(len(operator.fixed) + default_draws(everyone) for operator in everyone) <= CASE_BUDGET
     assert default_draws([*everyone, everyone[-1]]) < default_draws(everyone) < default_draws(everyone[:2])
