@@ -32,7 +32,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        session: [check, mutate, engines]
+        session: [check, mutate, engines, slow]
     runs-on: ubuntu-24.04
     timeout-minutes: 120
     permissions:
@@ -55,6 +55,9 @@ jobs:
         run: |
           nox -s tests -- --stack engines suites/unit/integrations/test_engines.py
           nox -s check -- --stack engines --impl vllm --impl sglang --examples 20
+      - name: Run the slow tests
+        if: matrix.session == 'slow'
+        run: nox -s tests -- -m slow
       - name: Check that planted faults are found
         if: matrix.session == 'mutate'
         run: nox -s mutate

@@ -59,6 +59,7 @@ class InProcess:
         pass
 
 
+@pytest.mark.slow
 def test_a_crash_costs_one_measurement_and_names_its_cause(tmp_path):
     job = job_of(tmp_path, [SOUND, FRAIL], CASES[:3])
     with Timer() as timer:

@@ -36,6 +36,7 @@ def without_peers(monkeypatch):
 
 
 @pytest.mark.skipif(not cutile_has_wheel() or bool(MAMBA_SSM.absence()), reason="needs cuTile and mamba_ssm")
+@pytest.mark.slow
 def test_the_kernels_are_interpreted_and_held_to_triton_unless_triton_is_wrong():
     overflowing = "b1-l140-h1-p16-n16-fp16-none-big-s1"
     cases = [SMALL, overflowing, "grad-b1-l40-h1-p16-n16-fp32-slow-D-z-init"]
@@ -59,6 +60,7 @@ def fixed(without_peers, monkeypatch):
     return only
 
 
+@pytest.mark.slow
 def test_a_failure_is_shrunk_and_its_command_replays_it_and_keeps_it(fixed, tmp_path):
     fixed("b2-l200-h4-g2-p16-n16-fp32-slow-D-z-init-packed-at5.70-s3")
     step, [result] = suite.check(suite.CheckRequest(["faulty:forgets_the_gate"], [], 0, 0, operators=["scan"]), CPU)
@@ -75,6 +77,7 @@ def test_a_failure_is_shrunk_and_its_command_replays_it_and_keeps_it(fixed, tmp_
     assert keep(kept, [failure.case]) == []
 
 
+@pytest.mark.slow
 def test_a_failure_that_needs_earlier_calls_is_replayed_with_them(fixed):
     names = ["b1-l8-h4-p4-n4-fp32-slow", "b1-l8-h4-g2-p4-n4-fp32-slow"]
     fixed(*names)
@@ -85,6 +88,7 @@ def test_a_failure_that_needs_earlier_calls_is_replayed_with_them(fixed):
     assert failure.replay.endswith(f"--workers 1 --case {names[0]} --case {names[1]}")
 
 
+@pytest.mark.slow
 def test_gradients_are_checked_by_default_and_a_function_without_any_is_told_so(fixed):
     fixed("b1-l1-h1-p1-n1-fp32-slow-init")
     impls = ["zoo:ignores_the_final_states_gradient", "faulty:detached"]
@@ -180,6 +184,7 @@ def test_after_three_hangs_only_the_cases_like_them_are_left_out():
     assert (entrant.would_hang(like), entrant.would_hang(unlike)) == (True, False)
 
 
+@pytest.mark.slow
 def test_too_few_supported_cases_are_no_pass(without_peers):
     step, [result] = suite.check(suite.CheckRequest(["faulty:supports_one_token"], [], 0, 0, workers=1), CPU)
     assert (step.status, result.verdict) == (Status.CANNOT_JUDGE, "not judged")

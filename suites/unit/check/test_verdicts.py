@@ -128,6 +128,7 @@ def test_a_process_that_the_system_kills_is_not_judged():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's signals")
 @pytest.mark.parametrize(("first", "status", "words"), [("", 2, "interrupted after 1 cases"), ("-D", 1, "is wrong")])
+@pytest.mark.slow
 def test_an_interrupted_check_prints_what_it_has(tmp_path, first, status, words):
     (tmp_path / "mine.py").write_text(
         "import pathlib, time, faulty\n"
@@ -158,6 +159,7 @@ def test_a_users_triton_kernel_is_judged_on_a_cpu(dtype):
 
 
 @needs_interpreter
+@pytest.mark.slow
 def test_what_tritons_interpreter_lacks_is_no_fault_of_the_kernel():
     status, output = mambatile("check", "--impl", "triton_norm:with_ptx", "--case", "norm-r3-w200-bf16")
     assert status == 2, output
@@ -166,6 +168,7 @@ def test_what_tritons_interpreter_lacks_is_no_fault_of_the_kernel():
 
 
 @needs_interpreter
+@pytest.mark.slow
 def test_a_function_that_launches_triton_gets_the_interpreters_time():
     request = suite.CheckRequest(["triton_norm:sound", "faulty:sound"], [], 0, 0, operators=["norm"])
     with Pool(1, preload=Subject.__module__) as pool:

@@ -52,6 +52,7 @@ def test_pytest_benchmarks_own_tool_reads_it(project):
     assert CASE in subprocess.check_output(command, text=True, cwd=project)
 
 
+@pytest.mark.slow
 def test_a_slowdown_is_measured_again_and_fails_the_run(project):
     shutil.copytree(baseline(project).parent, project / "perf/cpu/an-older-stack")
     arguments = "run", *USERS, "--no-check", "--baselines", "perf", "--out", "slow"
@@ -111,6 +112,7 @@ def users_folder(folder, core):
     return folder
 
 
+@pytest.mark.slow
 def test_a_failed_check_ends_with_its_cause_and_survives_every_resume(tmp_path):
     folder = users_folder(tmp_path, "forgets_the_gate")
     status, output = mambatile("run", *MINE, "--examples", 0, cwd=folder)
@@ -124,6 +126,7 @@ def test_a_failed_check_ends_with_its_cause_and_survives_every_resume(tmp_path):
     assert mambatile("accept", "--reason", "hidden", cwd=folder)[0] == 1
 
 
+@pytest.mark.slow
 def test_an_edited_kernel_is_not_resumed_and_its_last_pass_is_set_aside(tmp_path):
     assert mambatile("bench", *MINE, cwd=users_folder(tmp_path, "sound"))[0] == 0
     before = (tmp_path / "results/run.json").read_bytes()

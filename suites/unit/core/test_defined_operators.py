@@ -63,6 +63,7 @@ def test_each_planted_fault_is_found(name, operator, message):
     assert re.search(message, first_fault(getattr(outside, name), operator), re.DOTALL)
 
 
+@pytest.mark.slow
 def test_the_command_shrinks_a_failure_and_its_replay_names_the_operator():
     request = suite.CheckRequest(["outside:forgets_the_scale"], [], 0, 0, operators=["outside:TALLY"], workers=1)
     step, [result, gradients] = suite.check(request, CPU)

@@ -102,6 +102,7 @@ def runner(tmp_path, monkeypatch):
     return Runner(tmp_path)
 
 
+@pytest.mark.slow
 def test_the_example_passes_from_an_installed_wheel_and_a_planted_fault_turns_it_red(runner):
     pytest.importorskip("cuda.tile")
     shutil.copytree(ROOT / "examples/moe", ".", dirs_exist_ok=True, ignore=shutil.ignore_patterns("results"))

@@ -26,6 +26,7 @@ def lookup(space=SPACE, shape=SHAPE, gpu=GPU):
     return records.nearest([records.cache_folder()], space, shape, gpu)
 
 
+@pytest.mark.slow
 def test_the_fastest_sound_candidates_win_whatever_the_others_do(tmp_path):
     bad = tuple((does, 0) for does in ("writes nothing", "miscounts", "raises", "crashes", "hangs"))
     space = ToySpace((bad[1], ("works", 60), ("works", 10), *bad[:1], *bad[2:]), (("works", 50), ("works", 5)))

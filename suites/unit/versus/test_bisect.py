@@ -69,6 +69,7 @@ def test_there_must_be_something_to_search_for():
         ends(last, first)
 
 
+@pytest.mark.slow
 def test_the_command_builds_each_commit_in_a_clone_and_names_the_culprit():
     good = commit("Start", {"lib/acme/kernel.in": KERNEL.replace("FACTOR", "1"), ".gitignore": "__init__.py"})
     commit("Double it", {"lib/acme/kernel.in": KERNEL.replace("FACTOR", "2")})
