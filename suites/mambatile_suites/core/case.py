@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, fields, replace
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar
 
 from mambatile_suites.core.status import CannotJudgeError
 
@@ -233,3 +233,15 @@ def known_name(name: str, known: Iterable[str]) -> str:
 def ungrouped(heads: int, groups: int) -> str | None:
     """Return the flaw of a case whose groups do not divide its heads."""
     return f"has {groups} groups, which does not divide its {heads} heads" if heads % groups else None
+
+
+C = TypeVar("C", bound=NamedCase)
+
+
+def cases_of(kind: type[C], *names: str) -> list[C]:
+    return [kind.parse(name) for name in names]
+
+
+def names_of(kind: type[NamedCase], *names: str) -> list[str]:
+    """Return each name as its case spells it, with its prefix."""
+    return [case.name for case in cases_of(kind, *names)]

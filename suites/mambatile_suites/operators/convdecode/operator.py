@@ -8,6 +8,7 @@ from torch import Tensor
 from mambatile import causal_conv1d_update
 from mambatile_reference import serving
 from mambatile_reference.peers import SGLANG, VLLM
+from mambatile_suites.core.case import cases_of, names_of
 from mambatile_suites.core.coverage import Coverage
 from mambatile_suites.core.engines import of_engine
 from mambatile_suites.core.implementation import on_both_backends
@@ -48,14 +49,6 @@ def _vllm_takes(case: ConvDecodeCase) -> bool:
     return "ragged" not in case.options or "window" in case.options
 
 
-def _cases(*names: str) -> list[ConvDecodeCase]:
-    return [ConvDecodeCase.parse(f"convdecode-{name}") for name in names]
-
-
-def _names(*names: str) -> list[str]:
-    return [case.name for case in _cases(*names)]
-
-
 OPERATOR = Operator(
     function=speculative_conv1d_update,
     case=ConvDecodeCase,
@@ -72,7 +65,8 @@ OPERATOR = Operator(
         of_engine(SGLANG.name, "convdecode", supports(without=[*LACKED, "ragged", "out"], width=[2, 3, 4]), tf32=False),
     ],
     drawn=drawn,
-    fixed=_cases(
+    fixed=cases_of(
+        ConvDecodeCase,
         f"b4-t4-d300-bf16-{MODEL}-ragged-window-padding-slot0-out",
         "b3-t7-d20-fp16-silu-tree-buffer-padding-int64-cropped-misaligned",
         "b4-t10-d9-w3-fp32-bias-long-ragged-each-strided",
@@ -95,12 +89,14 @@ OPERATOR = Operator(
         ),
         mended=lambda case: case.but(),
     ),
-    large=_cases(f"b64-t4-d10240-bf16-{MODEL}-ragged-window-padding-slot0"),
+    large=cases_of(ConvDecodeCase, f"b64-t4-d10240-bf16-{MODEL}-ragged-window-padding-slot0"),
     features={"more tokens than are unrolled": lambda case: case.tokens > 8},
     grids={
-        "convdecode": _names(*(f"b{b}-{kind}d10240-bf16-{MODEL}" for b in (1, 16, 256) for kind in ("", "t4-window-"))),
-        "convdecode-smoke": _names(*(f"b{batch}-t2-d256-fp32-bias-silu-window" for batch in (1, 8))),
+        "convdecode": names_of(
+            ConvDecodeCase, *(f"b{b}-{kind}d10240-bf16-{MODEL}" for b in (1, 16, 256) for kind in ("", "t4-window-"))
+        ),
+        "convdecode-smoke": names_of(ConvDecodeCase, *(f"b{batch}-t2-d256-fp32-bias-silu-window" for batch in (1, 8))),
     },
     default_grids=("convdecode", "convdecode-smoke"),
-    compiled=dict.fromkeys(_names(f"b64-t4-d10240-bf16-{MODEL}-ragged-window-slot0"), ("cutile",)),
+    compiled=dict.fromkeys(names_of(ConvDecodeCase, f"b64-t4-d10240-bf16-{MODEL}-ragged-window-slot0"), ("cutile",)),
 )

@@ -3,6 +3,7 @@
 from mambatile import causal_conv1d_varlen
 from mambatile_reference import serving
 from mambatile_reference.peers import SGLANG, VLLM
+from mambatile_suites.core.case import cases_of, names_of
 from mambatile_suites.core.coverage import Coverage
 from mambatile_suites.core.engines import of_engine
 from mambatile_suites.core.implementation import on_both_backends
@@ -27,14 +28,6 @@ def _expect(inputs: Inputs) -> PooledExpectation:
     return PooledExpectation(serving.conv_prefill, ("states",), lambda y: y[:end].T[None], inputs)
 
 
-def _cases(*names: str) -> list[ConvPrefillCase]:
-    return [ConvPrefillCase.parse(f"convprefill-{name}") for name in names]
-
-
-def _names(*names: str) -> list[str]:
-    return [case.name for case in _cases(*names)]
-
-
 OPERATOR = Operator(
     function=causal_conv1d_varlen,
     case=ConvPrefillCase,
@@ -53,7 +46,8 @@ OPERATOR = Operator(
         of_engine(SGLANG.name, "convprefill", ENGINES, tf32=False),
     ],
     drawn=drawn,
-    fixed=_cases(
+    fixed=cases_of(
+        ConvPrefillCase,
         f"r3-l40-d528-bf16-{MODEL}-fresh",
         "r9-l24-d20-fp16-silu-long-stateless-fresh-checkpoints-padded-empty-out-int64",
         "r4-l90-d9-w2-fp32-bias-checkpoints-padded-mixstate-strided-misaligned",
@@ -69,12 +63,14 @@ OPERATOR = Operator(
         extras=("long", "int64", "sliced", "strided", "cropped", "misaligned", *ConvPrefillCase.MIXES),
         edges=("r600-l900-d2-fp32-silu-stateless-empty-padded",),
     ),
-    large=_cases(f"r33-l4100-d10240-bf16-{MODEL}-fresh-checkpoints-padded-empty-graph"),
+    large=cases_of(ConvPrefillCase, f"r33-l4100-d10240-bf16-{MODEL}-fresh-checkpoints-padded-empty-graph"),
     features={"a request shorter than the filter": lambda case: case.length < case.requests * case.width},
     grids={
-        "convprefill": _names(*(f"r{r}-l{length}-d10240-bf16-{MODEL}" for r, length in requests.MIXES)),
-        "convprefill-smoke": _names(*(f"r{count}-l256-d256-fp32-bias-silu" for count in (1, 4))),
+        "convprefill": names_of(
+            ConvPrefillCase, *(f"r{r}-l{length}-d10240-bf16-{MODEL}" for r, length in requests.MIXES)
+        ),
+        "convprefill-smoke": names_of(ConvPrefillCase, *(f"r{count}-l256-d256-fp32-bias-silu" for count in (1, 4))),
     },
     default_grids=("convprefill", "convprefill-smoke"),
-    compiled=dict.fromkeys(_names(f"r8-l8192-d10240-bf16-{MODEL}-checkpoints"), ("cutile",)),
+    compiled=dict.fromkeys(names_of(ConvPrefillCase, f"r8-l8192-d10240-bf16-{MODEL}-checkpoints"), ("cutile",)),
 )

@@ -1,6 +1,7 @@
 """The convolution's decode step, as the suites see it."""
 
 from mambatile import causal_conv1d_update
+from mambatile_suites.core.case import cases_of, names_of
 from mambatile_suites.core.coverage import Coverage
 from mambatile_suites.core.operator import Operator
 from mambatile_suites.core.pools import negative, padding_is_zero, returning
@@ -8,15 +9,6 @@ from mambatile_suites.core.supports import supports
 from mambatile_suites.operators.conv.operator import MODEL, implementations
 from mambatile_suites.operators.convstep.case import MIXES, ConvStepCase, drawn, make_inputs
 from mambatile_suites.operators.convstep.expectation import ConvStepExpectation
-
-
-def _cases(*names: str) -> list[ConvStepCase]:
-    return [ConvStepCase.parse(f"convstep-{name}") for name in names]
-
-
-def _names(*names: str) -> list[str]:
-    return [case.name for case in _cases(*names)]
-
 
 OPERATOR = Operator(
     function=causal_conv1d_update,
@@ -31,7 +23,8 @@ OPERATOR = Operator(
         causal_conv1d_update, supports(without=["mixed_dtypes", "strided"], width=[2, 3, 4])
     ),
     drawn=drawn,
-    fixed=_cases(
+    fixed=cases_of(
+        ConvStepCase,
         f"b2-d528-bf16-{MODEL}-sliced",
         f"b4-l3-d70-k3-fp16-last-{MODEL}-pool-weight32-s1",
         "b3-l2-d33-w3-k5-fp32-silu-ring-indexed-cropped-misaligned",
@@ -50,17 +43,18 @@ OPERATOR = Operator(
         extras=(*MIXES, "strided", "cropped", "misaligned"),
         edges=(f"b300-d8-fp32-{MODEL}-pool", f"b1-l40-d8-k70-fp16-{MODEL}", f"b2-l3-d8-k70-bf16-{MODEL}-ring"),
     ),
-    large=_cases(f"b515-d10240-k3-bf16-last-{MODEL}-pool-sliced"),
+    large=cases_of(ConvStepCase, f"b515-d10240-k3-bf16-last-{MODEL}-pool-sliced"),
     features={"more tokens than the state holds": lambda case: case.length > case.state_len},
     grids={
-        "convstep": _names(
+        "convstep": names_of(
+            ConvStepCase,
             *(f"b{batch}-d5376-bf16-{MODEL}-sliced" for batch in (1, 16, 64, 256)),  # Mamba-2 2.7B
             *(f"b{batch}-d10240-k3-bf16-last-{MODEL}-indexed" for batch in (1, 256)),  # Nemotron-H, in an engine
             f"b64-l4-d10240-k8-bf16-last-{MODEL}-ring",
             f"b64-d4096-fp32-tokens-{MODEL}",
         ),
-        "convstep-smoke": _names(*(f"b{batch}-d256-fp32-{MODEL}" for batch in (1, 8))),
+        "convstep-smoke": names_of(ConvStepCase, *(f"b{batch}-d256-fp32-{MODEL}" for batch in (1, 8))),
     },
     default_grids=("convstep", "convstep-smoke"),
-    compiled=dict.fromkeys(_names(f"b256-d5376-bf16-{MODEL}-sliced"), ("cutile",)),
+    compiled=dict.fromkeys(names_of(ConvStepCase, f"b256-d5376-bf16-{MODEL}-sliced"), ("cutile",)),
 )

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from mambatile import selective_state_update
 from mambatile_reference.peers import SGLANG, VLLM
+from mambatile_suites.core.case import cases_of, names_of
 from mambatile_suites.core.coverage import Coverage
 from mambatile_suites.core.engines import of_engine
 from mambatile_suites.core.implementation import on_both_backends
@@ -41,14 +42,6 @@ def _sglang_takes(case: DecodeCase) -> bool:
     return "tree" not in case.options or (case.options.isdisjoint(STATES) and bool(case.options & {"blocks", "buffer"}))
 
 
-def _cases(*names: str) -> list[DecodeCase]:
-    return [DecodeCase.parse(f"decode-{name}") for name in names]
-
-
-def _names(*names: str) -> list[str]:
-    return [case.name for case in _cases(*names)]
-
-
 SGLANG_SUPPORTS = supports(without=["ragged", "moved", "each", "strided", "cropped"], where=_sglang_takes)
 OPERATOR = Operator(
     function=speculative_state_update,
@@ -66,7 +59,8 @@ OPERATOR = Operator(
         of_engine(SGLANG.name, "decode", SGLANG_SUPPORTS, tf32=False),
     ],
     drawn=drawn,
-    fixed=_cases(
+    fixed=cases_of(
+        DecodeCase,
         f"b3-h2-n128-bf16-{MODEL}-padding-slot0",
         f"b4-t4-h2-p16-n128-bf16-{MODEL}-ragged-each-padding-slot0",
         "b3-t6-h4-g2-p20-n24-fp16-statefp16-Dp-z-tree-buffer-padding-int64-cropped-misaligned-s1",
@@ -91,18 +85,19 @@ OPERATOR = Operator(
             "b3-t2-h1-p4-n4-fp32-ragged-moved-out-int64-strided-misaligned",
         ),
     ),
-    large=_cases(f"b16-t4-h128-g8-n128-bf16-{MODEL}-ragged-each-padding-slot0"),
+    large=cases_of(DecodeCase, f"b16-t4-h128-g8-n128-bf16-{MODEL}-ragged-each-padding-slot0"),
     features={
         "several groups": lambda case: case.groups > 1,
         "more tokens than are unrolled": lambda case: case.tokens > 8,
     },
     grids={
-        "decode": _names(
+        "decode": names_of(
+            DecodeCase,
             *(f"b{b}-{kind}h128-g8-n128-bf16-{MODEL}" for b in drafts.BATCHES for kind in ("", "t4-blocks-")),
             *(f"b{b}-{kind}h16-n128-bf16-{MODEL}" for b in (1, 16, 256) for kind in ("", "t4-blocks-")),
         ),
-        "decode-smoke": _names(*(f"b{batch}-t2-h8-n64-fp32-D-each" for batch in (1, 8))),
+        "decode-smoke": names_of(DecodeCase, *(f"b{batch}-t2-h8-n64-fp32-D-each" for batch in (1, 8))),
     },
     default_grids=("decode", "decode-smoke"),
-    compiled=dict.fromkeys(_names(f"b64-t4-h128-g8-n128-bf16-{MODEL}-ragged-each-slot0"), ("cutile",)),
+    compiled=dict.fromkeys(names_of(DecodeCase, f"b64-t4-h128-g8-n128-bf16-{MODEL}-ragged-each-slot0"), ("cutile",)),
 )

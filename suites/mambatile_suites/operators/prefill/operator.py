@@ -2,6 +2,7 @@
 
 from mambatile import mamba_chunk_scan_varlen
 from mambatile_reference.peers import SGLANG, VLLM
+from mambatile_suites.core.case import cases_of, names_of
 from mambatile_suites.core.coverage import Coverage
 from mambatile_suites.core.engines import of_engine
 from mambatile_suites.core.implementation import OURS, TORCH, of_ours
@@ -17,14 +18,6 @@ MODEL = "D-bias-softplus-indexed-out-sliced"
 ENGINES = supports(
     without=["stateless", "padded", "empty", "given", "graph", "strided", "cropped", "mixed_dtypes", "overflow"]
 )
-
-
-def _cases(*names: str) -> list[PrefillCase]:
-    return [PrefillCase.parse(f"prefill-{name}") for name in names]
-
-
-def _names(*names: str) -> list[str]:
-    return [case.name for case in _cases(*names)]
 
 
 OPERATOR = Operator(
@@ -45,7 +38,8 @@ OPERATOR = Operator(
     ],
     drawn=drawn,
     # With seeds 0 and 4 the interpreter plays a whole H100, on which so few heads are cut into segments.
-    fixed=_cases(
+    fixed=cases_of(
+        PrefillCase,
         f"r3-l200-h2-n128-bf16-slow-{MODEL}-fresh-checkpoints",
         "r2-l1700-h1-p16-n16-bf16-none-D-indexed-checkpoints-padded-s4",
         "r7-l150-h4-g2-p20-n24-fp16-slow-Dp-z-big-stateless-fresh-checkpoints-padded-empty-int64-s1",
@@ -81,22 +75,24 @@ OPERATOR = Operator(
             "r3-l20-h1-p4-n4-fp32-slow-given-checkpoints-strided-misaligned",
         ),
     ),
-    large=_cases(
+    large=cases_of(
+        PrefillCase,
         f"r9-l8192-h128-g8-n128-bf16-slow-{MODEL}-fresh-checkpoints-padded-empty",
         f"r5-l8200-h16-n128-bf16-slow-{MODEL}-fresh-checkpoints-padded-empty-graph",
     ),
     features={"several groups": lambda case: case.groups > 1, "a long request": lambda case: case.length > 1024},
     grids={
         # Nemotron-H whole, and an eighth of it as under tensor parallelism.
-        "serving": _names(
+        "serving": names_of(
+            PrefillCase,
             *(
                 f"r{r}-l{length}-{heads}-n128-bf16-{MODEL}"
                 for heads in ("h128-g8", "h16")
                 for r, length in requests.MIXES
-            )
+            ),
         ),
-        "prefill-smoke": _names(*(f"r{count}-l256-h4-n64-fp32-D-indexed" for count in (1, 4))),
+        "prefill-smoke": names_of(PrefillCase, *(f"r{count}-l256-h4-n64-fp32-D-indexed" for count in (1, 4))),
     },
     default_grids=("serving", "prefill-smoke"),
-    compiled=dict.fromkeys(_names(f"r8-l8192-h16-n128-bf16-{MODEL}-checkpoints"), ("cutile",)),
+    compiled=dict.fromkeys(names_of(PrefillCase, f"r8-l8192-h16-n128-bf16-{MODEL}-checkpoints"), ("cutile",)),
 )

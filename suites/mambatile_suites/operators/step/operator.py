@@ -2,17 +2,13 @@
 
 from mambatile import selective_state_update
 from mambatile_reference.peers import mamba_serving
+from mambatile_suites.core.case import cases_of
 from mambatile_suites.core.coverage import Coverage
 from mambatile_suites.core.implementation import without_matmuls
 from mambatile_suites.core.operator import Operator
 from mambatile_suites.core.pools import negative, padding_is_zero, returning
 from mambatile_suites.operators.step.case import MIXES, StepCase, drawn, make_inputs
 from mambatile_suites.operators.step.expectation import StepExpectation
-
-
-def _cases(*names: str) -> list[StepCase]:
-    return [StepCase.parse(name) for name in names]
-
 
 MODEL = "D-bias-softplus"
 OPERATOR = Operator(
@@ -27,7 +23,8 @@ OPERATOR = Operator(
     implementations=without_matmuls(selective_state_update, mamba_serving.selective_state_update),
     triton_blocks=lambda case: case.batch * case.heads,
     drawn=drawn,
-    fixed=_cases(
+    fixed=cases_of(
+        StepCase,
         "step-b2-h2-n128-bf16-D-bias-softplus-narrow-sliced",
         "step-b3-h4-g2-p32-n128-bf16-statebf16-D-z-bias-softplus-pool-s1",
         "step-b4-h3-p20-n48-fp16-statefp16-Dp-z-pool-int64-cropped-misaligned-s1",
@@ -54,7 +51,9 @@ OPERATOR = Operator(
             f"b1-h128-g8-n128-bf16-{MODEL}-z",
         ),
     ),
-    large=_cases(f"step-b64-h80-n128-bf16-{MODEL}-pool", "step-b32-h32-g2-p128-n256-bf16-statebf16-D-z-bias-softplus"),
+    large=cases_of(
+        StepCase, f"step-b64-h80-n128-bf16-{MODEL}-pool", "step-b32-h32-g2-p128-n256-bf16-statebf16-D-z-bias-softplus"
+    ),
     features={"several groups": lambda case: case.groups > 1, "a partial tile": lambda case: case.dstate % 16 > 0},
     grids={
         "step": [
