@@ -11,7 +11,7 @@ from mambatile.conv1d.problem import ConvProblem, Shape, UpdateProblem, VarlenPr
 from mambatile.conv1d.strips import THREADS, Config
 from mambatile.runtime.arguments import is_same_memory, next_power_of_2
 from mambatile.runtime.drafts import PLAIN
-from mambatile.runtime.launch import Gpu, gpu_of, run
+from mambatile.runtime.launch import Gpu, Launch, gpu_of, run
 
 # The winners of a search on an H100 in 16 bits, forward and backward, by `kind_of`.
 WINNERS = {
@@ -56,12 +56,7 @@ def advance(problem: UpdateProblem) -> Tensor:
         y = new_like(x) if given.cu_seqlens is None else new_like(x).zero_()
     if (in_place := is_same_memory(x, y)) and problem.cache_seqlens is not None:
         problem, in_place = problem._replace(x=x.clone()), False
-    is_plain, config = given is PLAIN and not in_place, for_update(problem, gpu_of(x.device))
-    if x.ndim == 2 and problem.conv_state.stride(1) == 1 and problem.cache_seqlens is None:
-        # An engine's pool. From 16 rows on, the kernel for drafts is the faster one, with four channels to a thread.
-        is_plain = is_plain and problem.batch < 16
-        config = config if is_plain else update.Config(4 * THREADS)
-    run([(update.launch if is_plain else drafts.launch)(problem, y, config)], x.device)
+    run([_update_launch(problem, y, given is PLAIN and not in_place, gpu_of(x.device))], x.device)
     # So that a backward pass which saved what they held refuses.
     torch.autograd.graph.increment_version((given.written(problem.conv_state), y))
     return y
@@ -100,8 +95,14 @@ def kind_of(shape: Shape, gpu: Gpu) -> str:
     return "small " * is_small + ("last" if shape.channel_last else "first")
 
 
-def for_update(problem: UpdateProblem, gpu: Gpu) -> update.Config:
-    """Two channels to a thread, unless many rows stream through a state whose tokens are innermost."""
-    batch, dim = problem.batch, problem.x.shape[1]
-    is_streaming = batch * dim > 1024 * gpu.multiprocessors and problem.conv_state.stride(1) != 1
-    return update.Config(THREADS if is_streaming else 2 * THREADS)
+def _update_launch(problem: UpdateProblem, y: Tensor, is_plain: bool, gpu: Gpu) -> Launch:
+    """Two channels to a thread, unless many rows stream through a state whose tokens are innermost.
+
+    On an engine's pool the kernel for drafts is the faster one from 16 rows on, with four channels to a thread.
+    """
+    batch, dim, by_channel = problem.batch, problem.x.shape[1], problem.conv_state.stride(1) == 1
+    if by_channel and problem.x.ndim == 2 and problem.cache_seqlens is None and (batch >= 16 or not is_plain):
+        return drafts.launch(problem, y, update.Config(4 * THREADS))
+    is_streaming = batch * dim > 1024 * gpu.multiprocessors and not by_channel
+    config = update.Config(THREADS if is_streaming else 2 * THREADS)
+    return (update.launch if is_plain else drafts.launch)(problem, y, config)

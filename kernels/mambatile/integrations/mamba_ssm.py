@@ -4,11 +4,13 @@ import inspect
 from functools import cache
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from mambatile.integrations import patching
 from mambatile.integrations.patching import OURS, Function, Methods, Operators, Patch
 from mambatile.runtime.sequences import labels_of
+from mambatile.ssd.problem import check_boundaries
 
 MIXER, SCAN = "mamba_split_conv1d_scan_combined", "mamba_chunk_scan_combined"
 STEP, NORM = "selective_state_update", "rmsnorm_fn"
@@ -54,7 +56,9 @@ def _apart_by_cu_seqlens(forward: Function) -> Function:
         self: Any, u: Tensor, seqlen: Any = None, seq_idx: Any = None, cu_seqlens: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
         if seq_idx is None and cu_seqlens is not None:
-            seq_idx = labels_of(cu_seqlens, seqlen or u.shape[1])
+            rows = u if seqlen is None else torch.unflatten(u, 0, (-1, seqlen))
+            check_boundaries(rows[..., None], cu_seqlens, None)
+            seq_idx = labels_of(cu_seqlens, rows.shape[1])
         return forward(self, u, seqlen, seq_idx, cu_seqlens, *args, **kwargs)
 
     return with_seq_idx

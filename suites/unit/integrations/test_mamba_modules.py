@@ -85,6 +85,18 @@ def test_prefill_and_then_steps_give_the_whole_sequences_output(variant, place):
     assert calls == Counter(conv=1, conv_update=3, scan=1, step=3, norm=4 * layer.rmsnorm)
 
 
+@pytest.mark.parametrize("seqlen", [None, 12])
+@torch.no_grad()
+def test_cu_seqlens_alone_keeps_sequences_apart_and_a_wrong_one_is_refused(seqlen):
+    layer, hidden = build("usual")
+    row, seq_idx = hidden[0] if seqlen else hidden[:1], (torch.arange(12) >= 5).int()[None]
+    with mambatile.patch_mamba_ssm(layer):
+        actual = layer(row, seqlen, cu_seqlens=torch.tensor([0, 5, 12]))
+        with pytest.raises(ValueError, match="must rise from 0 to at most x's length, 12"):
+            layer(row, seqlen, cu_seqlens=torch.tensor([0, 7, 5]))
+    assert_near(actual.view(1, 12, 16), exact(layer, hidden[:1], seq_idx), TOLERANCE[PLACES[0]])
+
+
 def test_a_patch_holds_for_one_module_and_undoing_it_leaves_no_trace():
     layer, _ = build("usual")
     other, before = copy.deepcopy(layer), [dict(vars(module)) for module in layer.modules()]
