@@ -9,7 +9,7 @@ from torch import Tensor
 from mambatile.prefill import torch_backend
 from mambatile.prefill.problem import PrefillProblem
 from mambatile.runtime import pools
-from mambatile.runtime.backends import TORCH, Backend, cutile_obstacle
+from mambatile.runtime.backends import TORCH, Backend, cutile_obstacle, on_cute
 from mambatile.runtime.dispatch import Dispatcher
 
 
@@ -76,12 +76,20 @@ def _cutile() -> Any:
     return cutile
 
 
+@cache
+def _cute() -> Any:
+    from mambatile.prefill import cute  # likewise
+
+    return cute
+
+
 dispatch = Dispatcher(
     "mamba_chunk_scan_varlen",
     f"Tensor x, Tensor dt, Tensor A, Tensor B, Tensor C, {pools.SCHEMA}, Tensor? D, Tensor? z, Tensor? dt_bias, "
     "bool dt_softplus, float[] dt_limit, Tensor(b!)? out, Tensor? initial_states",
     PrefillProblem,
     [
+        on_cute(_cute),
         Backend[PrefillProblem]("cutile", lambda problem: _cutile().forward(problem), unavailable=cutile_obstacle),
         Backend(TORCH, torch_backend.forward),
     ],

@@ -1,6 +1,6 @@
 """What a call of prefill's `cutile` backend does on the host."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -44,9 +44,23 @@ class Arrays(NamedTuple):
     places: Tensor | None
 
 
+Walks = Callable[..., Iterator[Launch]]
+
+
 def forward(problem: PrefillProblem) -> Tensor:
+    y = problem.x.new_empty(problem.x.shape) if problem.out is None else problem.out
+    _run(problem, y, _output_walks)
+    torch.autograd.graph.increment_version((problem.states, y))  # so that a backward pass which saved one refuses
+    return y
+
+
+def write_checkpoints(problem: PrefillProblem, y: Tensor) -> None:
+    """Write those and the output of padding, for a backend that does the rest."""
+    _run(problem, y, None)
+
+
+def _run(problem: PrefillProblem, y: Tensor, output_walks: Walks | None) -> None:
     x, B, C, shape = problem.x, problem.B, problem.C, problem.shape
-    y = x.new_empty(x.shape) if problem.out is None else problem.out
     if not x.dtype == B.dtype == C.dtype:
         x, B, C = x.float(), B.float(), C.float()
     checkpoints: Any = (None, None, None)
@@ -57,13 +71,13 @@ def forward(problem: PrefillProblem) -> Tensor:
 
     config = policy.built_in(shape, len(problem.cu_seqlens) - 1, gpu_of(x.device))
     steps = (*map(float, problem.dt_limit), problem.dt_bias is not None, problem.dt_softplus)
-    key = (shape, config, len(problem.cu_seqlens), steps, *[each is None for each in arrays])
-    replayed(key, partial(_plan, config, steps), arrays, x.device)
-    torch.autograd.graph.increment_version((problem.states, y))  # so that a backward pass which saved one refuses
-    return y
+    key = (shape, config, len(problem.cu_seqlens), steps, output_walks, *[each is None for each in arrays])
+    replayed(key, partial(_plan, config, steps, output_walks), arrays, x.device)
 
 
-def _plan(config: Config, steps: tuple[Any, ...], *tensors: Any) -> tuple[list[Launch], list[Tensor]]:
+def _plan(
+    config: Config, steps: tuple[Any, ...], output_walks: Walks | None, *tensors: Any
+) -> tuple[list[Launch], list[Tensor]]:
     arrays = Arrays(*tensors)
     x, (_, length, heads, _) = arrays.x, arrays.x.shape
     rows = length // L + len(arrays.cu_seqlens)
@@ -74,7 +88,7 @@ def _plan(config: Config, steps: tuple[Any, ...], *tensors: Any) -> tuple[list[L
     return [
         Launch(kernels.prepare_requests, ((rows | 1) * cdiv(heads, prepare.H),), preparing, prepare.OCCUPANCY),
         *scaling.launches(x, arrays.B, arrays.C, arrays.A, weighing, work.bounds),
-        *_walks(arrays, work, config),
+        *_walks(arrays, work, config, output_walks),
     ], []
 
 
@@ -89,7 +103,7 @@ def _allocate(arrays: Arrays, rows: int, span: int) -> Workspace:
     return Workspace(floats((rows | 1, heads, 4, L)), integers(1), spans, bounds, gains, carries, windows, span)
 
 
-def _walks(arrays: Arrays, work: Workspace, config: Config) -> Iterator[Launch]:
+def _walks(arrays: Arrays, work: Workspace, config: Config, output_walks: Walks | None) -> Iterator[Launch]:
     (heads, headdim), dstate, tiling = arrays.x.shape[2:], arrays.B.shape[3], config.walk
     P, N, is_cut = fit(tiling.headdim_tile, headdim), fit(tiling.dstate_tile, dstate), config.span > 0
     chosen = (arrays.slots, arrays.has_state, arrays.given)
@@ -106,12 +120,18 @@ def _walks(arrays: Arrays, work: Workspace, config: Config) -> Iterator[Launch]:
         columns = min(N, 64)
         arguments = (*common, columns, arrays.ordered, arrays.order, arrays.places, is_cut)
         yield Launch(kernels.checkpoint_states, (items * walks * cdiv(dstate, columns),), arguments, STATE_OCCUPANCY)
-    earlier, parts = None, cdiv(dstate, N)
+    if output_walks:
+        yield from output_walks(arrays, config, (*common, N), items * walks, cdiv(dstate, N))
+
+
+def _output_walks(arrays: Arrays, config: Config, common: tuple[Any, ...], blocks: int, parts: int) -> Iterator[Launch]:
+    """One for each part of the state's columns."""
+    earlier, tiling, is_cut = None, config.walk, config.span > 0
     for n in range(parts):
         is_last = n == parts - 1
         D, z = (arrays.D, arrays.z) if is_last else (None, None)
         y = arrays.y if is_last else torch.empty_like(arrays.y, dtype=torch.float32)
         options = (is_cut, tiling.swap, D is not None, z is not None, n > 0, tiling.latency, tiling.bulk_states)
-        part = (*common, N, arrays.C, optional(D), optional(z), optional(earlier), y, n, *options)
-        yield Launch(kernels.walk_requests, (items * walks,), part, tiling.occupancy, tiling.warps)
+        part = (*common, arrays.C, optional(D), optional(z), optional(earlier), y, n, *options)
+        yield Launch(kernels.walk_requests, (blocks,), part, tiling.occupancy, tiling.warps)
         earlier = y

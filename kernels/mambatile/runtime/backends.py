@@ -6,16 +6,17 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from contextvars import Context, ContextVar, copy_context
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from mambatile.runtime import toolchain
+from mambatile.runtime.cute import toolchain as cute_toolchain
 from mambatile.runtime.launch import gpu_of, stand_in_for
 from mambatile.runtime.scoped import setting
 
-NAMES = ("auto", "cutile", "three-kernel", "fused", "torch")
+NAMES = ("auto", "cute", "cutile", "three-kernel", "fused", "torch")
 TORCH = "torch"
 P = TypeVar("P")  # an operator's problem: one call's checked arguments
 
@@ -28,7 +29,7 @@ class BackendUnavailableError(RuntimeError):
 
 
 class FallbackWarning(UserWarning):
-    """`auto` served a CUDA tensor with PyTorch instead of the cuTile kernels."""
+    """`auto` served a CUDA tensor with a slower backend, because the faster one cannot run."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class Backend(Generic[P]):
     backward: Callable[[P, Sequence[Any], Sequence[int]], list[Tensor]] | None = None
     unavailable: Callable[[torch.device], str | None] = lambda device: None
     unsupported: Callable[[P], str | None] | None = None
+    yields: Callable[[P], bool] | None = None  # whether `auto` passes it over for a later one, without a word
 
 
 def backend(name: str) -> AbstractContextManager[None]:
@@ -57,6 +59,8 @@ def choose(backends: Mapping[str, Backend[P]], problem: P, device: torch.device,
     """
     name, declined = _asked_for(), None
     for each in backends.values() if name == "auto" else (backends.get(name) or backends["cutile"],):
+        if name == "auto" and each.yields and each.yields(problem):
+            continue
         obstacle = each.unavailable(device)
         reason = (
             obstacle or (each.unsupported and each.unsupported(problem)) or (only_torch if each.name != TORCH else None)
@@ -67,9 +71,10 @@ def choose(backends: Mapping[str, Backend[P]], problem: P, device: torch.device,
             error = BackendUnavailableError if obstacle else NotImplementedError
             raise error(f'The backend "{name}" cannot serve this call: {reason} The backend "torch" can.')
         declined = reason
-    if declined and each.name == TORCH and device.type == "cuda" and declined not in _warned:
+    if declined and device.type == "cuda" and declined not in _warned:
         _warned.add(declined)
-        warnings.warn(f"mambatile is using its slow PyTorch backend: {declined}", FallbackWarning, stacklevel=4)
+        used = "its slow PyTorch backend" if each.name == TORCH else "cuTile, and not its faster Hopper kernel"
+        warnings.warn(f"mambatile is using {used}: {declined}", FallbackWarning, stacklevel=4)
     return each
 
 
@@ -91,6 +96,34 @@ def cutile_obstacle(device: torch.device) -> str | None:
         return f"x is on {device}, and cuTile needs a CUDA GPU or mambatile_reference.interpret()."
     problem = gpu_obstacle(device)
     return str(problem) if problem else None
+
+
+def cute_obstacle(device: torch.device) -> str | None:
+    """Return why the Hopper kernel cannot run on this device. Its backend launches cuTile kernels too."""
+    if device.type == "cpu" or not (device.type == "cuda" or stand_in_for(device)):
+        return f"x is on {device}, and CuTe DSL needs a Hopper GPU. It has no interpreter."
+    if (arch := gpu_of(device).arch) != cute_toolchain.ARCH:
+        return f"its kernel is for Hopper (sm_{cute_toolchain.ARCH}), and this GPU is sm_{arch}."
+    problem = (
+        cutile_obstacle(device)
+        or (cute_toolchain.obstacle if device.type == "cuda" else cute_toolchain.install_problem)()
+    )
+    return str(problem) if problem else None
+
+
+def on_cute(load: Callable[[], Any], backward: Callable[..., list[Tensor]] | None = None) -> Backend[Any]:
+    """Return the backend `cute`. `load` imports its module, which has `forward`, `unsupported` and `yields`."""
+
+    def yields(problem: Any) -> bool:
+        device = problem.x.device
+        if device.type == "cpu" or cutile_obstacle(device) or gpu_of(device).arch != cute_toolchain.ARCH:
+            return True
+        return bool(load().yields(problem))
+
+    def unsupported(problem: Any) -> str | None:
+        return cast("str | None", load().unsupported(problem))
+
+    return Backend("cute", lambda problem: load().forward(problem), backward, cute_obstacle, unsupported, yields)
 
 
 def gpu_obstacle(device: torch.device) -> toolchain.SetupFault | None:

@@ -1,12 +1,15 @@
 """Compiling a launch for a named GPU without having one."""
 
 import io
+from collections.abc import Hashable
 from typing import Any, Literal
 
 import cuda.tile as ct
 import torch
 from cuda.tile import compilation
 
+from mambatile.runtime.cute.kernels import CuteKernel
+from mambatile.runtime.cute.kernels import cubin as cute_cubin
 from mambatile.runtime.cutile_internals import constant_parameters
 from mambatile.runtime.launch import Launch
 from mambatile.runtime.toolchain import compile_obstacle
@@ -16,6 +19,8 @@ ALIGNMENT = 16  # cuTile specialises on addresses and strides in bytes, and on s
 
 
 def export(launch: Launch, arch: int, output_format: Literal["cubin", "tileir_bytecode"]) -> bytes:
+    if isinstance(launch.kernel, CuteKernel):
+        return cute_cubin(launch.kernel) if output_format == "cubin" else b""  # it has no Tile IR
     if problem := compile_obstacle(arch):
         raise RuntimeError(str(problem))
     file = io.BytesIO()
@@ -25,8 +30,10 @@ def export(launch: Launch, arch: int, output_format: Literal["cubin", "tileir_by
     return file.getvalue()
 
 
-def cubin_key(launch: Launch) -> tuple[int, str]:
+def cubin_key(launch: Launch) -> Hashable:
     """Return a value that two launches in this process share exactly if one cubin serves both."""
+    if isinstance(launch.kernel, CuteKernel):
+        return launch.kernel
     return id(launch.hinted_kernel()), repr(signature(launch))
 
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from mambatile.runtime import wide
+from mambatile.runtime.cute.kernels import CuteKernel, start
 from mambatile.runtime.scoped import setting
 
 
@@ -76,6 +77,9 @@ def run(launches: Iterable[Launch], device: torch.device) -> None:
     stream, launcher = torch._C._cuda_getCurrentRawStream(current), _launcher()
     for launch in launches:
         kernel, grid, arguments, occupancy, warps = launch
+        if type(kernel) is CuteKernel:
+            start(kernel, current, (*arguments[0], grid[0], stream))
+            continue
         try:
             launcher(stream, grid, _with_hints(kernel, occupancy, warps), arguments)
         except OverflowError:  # cheaper than a look at every stride

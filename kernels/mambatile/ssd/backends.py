@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mambatile.runtime.backends import TORCH, Backend, cutile_obstacle
+from mambatile.runtime.backends import TORCH, Backend, cutile_obstacle, on_cute
 from mambatile.runtime.dispatch import Dispatcher
 from mambatile.runtime.registration import Derivative
 from mambatile.ssd import torch_backend
@@ -31,6 +31,13 @@ def _cutile() -> Callable[[ScanProblem, str], Result]:
     from mambatile.ssd import cutile  # cuTile has no wheel for some platforms
 
     return cutile.forward
+
+
+@cache
+def _cute() -> Any:
+    from mambatile.ssd.cute import backend  # likewise
+
+    return backend
 
 
 @cache
@@ -72,7 +79,12 @@ def _on_cutile(name: str) -> Backend[ScanProblem]:
 
 
 # `torch` accepts every call, so `auto` never gets to the two after it.
-BACKENDS = [_on_cutile("cutile"), Backend(TORCH, torch_backend.forward), *map(_on_cutile, ("three-kernel", "fused"))]
+BACKENDS = [
+    on_cute(_cute, _backward),
+    _on_cutile("cutile"),
+    Backend(TORCH, torch_backend.forward),
+    *map(_on_cutile, ("three-kernel", "fused")),
+]
 dispatch = Dispatcher(
     "mamba_chunk_scan_combined", ARGUMENTS, ScanProblem, BACKENDS, _fake, Derivative(results=3), _three
 )

@@ -7,7 +7,6 @@ import contextlib
 import hashlib
 import json
 import math
-import os
 import warnings
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
@@ -16,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from mambatile.runtime.atomic import write_text
+from mambatile.runtime.cache import cache_root
 from mambatile.runtime.launch import Gpu
 from mambatile.runtime.tuning.space import Candidates, Configuration
 
@@ -36,9 +36,7 @@ class Record:
 
 
 def cache_folder() -> Path:
-    if chosen := os.environ.get("MAMBATILE_CACHE_DIR"):
-        return Path(chosen).expanduser() / "tuning"
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mambatile" / "tuning"
+    return cache_root() / "tuning"
 
 
 def key_of(space: Candidates, shape: Any, gpu: Gpu) -> dict[str, Any]:

@@ -1,0 +1,98 @@
+"""The mix warpgroup. It forms C . B once for each chunk, and from that for each tile
+
+    mix[t, s] = C[t] . B[s] * 2^(g[t] - g[s]) * d[s]      for s <= t
+
+A warp has one block of rows. Left of the diagonal, the decay is a factor for the row times one for the column. So only
+the block on the diagonal needs an exponential for each element. The zeros right of it are written once.
+"""
+
+from typing import Any
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Float32, Int32, range_constexpr
+from cutlass.cute import arch
+from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
+
+from mambatile.runtime.cute import ptx
+from mambatile.runtime.cute.ptx import exp2, select
+from mambatile.ssd.cute import block as blocks
+from mambatile.ssd.cute import fragments, states
+from mambatile.ssd.cute.block import Block, in_line, lane, line, operand_type, stage_of
+from mambatile.ssd.cute.config import BLOCK, DT, LOG_DECAY, MIX_STAGES, MIX_UNIT, TILE_BYTES, WEIGHT, L
+from mambatile.ssd.cute.fragments import column, first_row, fragment_of, half, own_block, part_of, store_block
+
+BLOCKS = L // BLOCK
+
+
+@cute.jit
+def mix(block: Block, warp: Int32) -> None:
+    zeros = fragment_of([0.0] * 8, operand_type(block.config))
+    for place in cutlass.range(MIX_STAGES * block.config.tiles * BLOCKS, unroll=1):
+        store_block(_buffer(block, place >> 2), place & 3, zeros)
+    count, turn = Int32(0), Int32(0)
+    kind = blocks.next_kind(block, count)
+    while kind != blocks.STOP:
+        states.prefetch_source(block, count)
+        for _ in cutlass.range(blocks.count_chunks(block, count), unroll=1):
+            blocks.wait(block, blocks.LOADED, turn)
+            if kind == blocks.WALK:
+                _mix_chunk(block, turn, warp)
+            blocks.arrive(block, blocks.MIXED, turn)
+            blocks.arrive(block, blocks.DONE, turn)
+            turn += 1
+        blocks.arrive(block, blocks.RELEASED, count)
+        count += 1
+        kind = blocks.next_kind(block, count)
+
+
+def _buffer(block: Block, index: Int32) -> Int32:
+    return Int32(block.mixes.iterator.toint()) + index * TILE_BYTES
+
+
+def _mix_chunk(block: Block, turn: Int32, warp: Int32) -> None:
+    config, stage = block.config, stage_of(turn, block.config.stages)
+    mma = fragments.mma_of(config, L, OperandMajorMode.K, warpgroup.OperandSource.SMEM)
+    cs = mma.make_fragment_A(mma.get_slice(0).partition_A(block.cs))
+    left = [cs[None, None, j, stage] for j in range(config.dstate_tile // BLOCK)]
+    scores = cute.make_rmem_tensor(32, Float32)
+    blocks.wait(block, blocks.DONE, turn - MIX_STAGES)
+    fragments.multiply(mma, scores, left, fragments.right_operand(mma, block.bs, stage), adds=False)
+    warpgroup.wait_group(0)
+    _mix_tiles(block, turn, warp, scores)
+    arch.fence_view_async_shared()
+
+
+@cute.jit
+def _mix_tiles(block: Block, turn: Int32, warp: Int32, scores: Any) -> None:
+    """Registers have no index at run time, so each warp has code of its own."""
+    for diagonal in range_constexpr(BLOCKS):
+        if warp == diagonal:
+            for own in range_constexpr(block.config.tiles):
+                _mix_rows(block, turn, own, diagonal, scores)
+
+
+def _mix_rows(block: Block, turn: Int32, own: int, diagonal: int, scores: Any) -> None:
+    slot, rows = blocks.slot_of(block, turn, own), [in_line(first_row()) + 8 * row for row in range(2)]
+    logs = line(block, slot, LOG_DECAY)
+    gt, gs = [ptx.load_shared(logs + row, Float32) for row in rows], own_block(logs, diagonal)
+    d, values = own_block(line(block, slot, DT), diagonal), []
+    if diagonal:
+        edge = ptx.load_shared(logs + in_line(diagonal * BLOCK - 1), Float32)
+        weights = [w for j in range(diagonal) for w in own_block(line(block, slot, WEIGHT + diagonal - 1), j)]
+        decays = [exp2(each - edge) for each in gt]
+        values = [scores[i] * weights[column(i)] * decays[half(i)] for i in range(8 * diagonal)]
+    for i in range(8):
+        is_seen = i // 4 * 8 + i % 2 - half(i) * 8 <= (lane() >> 2) - (lane() & 3) * 2
+        value = scores[8 * diagonal + i] * d[column(i)] * exp2(gt[half(i)] - gs[column(i)])
+        values.append(select(is_seen, value, Float32(0)))
+
+    if block.config.is_scaled:
+        units, inverses = fragments.units_of(fragment_of(values))
+        values = [value * inverses[half(i)] for i, value in enumerate(values)]
+        for row, unit in zip(rows, units, strict=True):
+            ptx.store_shared(line(block, slot, MIX_UNIT) + row, unit)
+    found = fragment_of(values, operand_type(block.config))
+    buffer = _buffer(block, stage_of(turn, MIX_STAGES) * block.config.tiles + own)
+    for j in range(diagonal + 1):
+        store_block(buffer, j, part_of(found, 8 * j, 8))
