@@ -6,23 +6,21 @@ code, seed and GPU give the same cases.
 """
 
 import itertools
-import os
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from unittest import mock
 
-import mambatile
-from mambatile.runtime.launch import Gpu, Launch, StandIn, standing_in
+from mambatile.runtime.launch import Gpu, Launch
 from mambatile_suites.check.examine import Depth
-from mambatile_suites.check.plan import Visit, meta_inputs
+from mambatile_suites.check.plan import Visit
 from mambatile_suites.check.subject import Subject
 from mambatile_suites.core import registry
 from mambatile_suites.core.case import NamedCase
-from mambatile_suites.core.implementation import BACKENDS, OURS, TORCH
+from mambatile_suites.core.implementation import BACKENDS, CUTE, CUTILE, OURS, TORCH
+from mambatile_suites.core.recording import record
 
-KERNEL_BUDGET = 780  # over all operators and backends
+KERNEL_BUDGET = 830  # over all operators and backends
 FIRST_DRAWS = 4
 LEAST_CALLS = 3
 TRITON_CASES = 4  # for each operator
@@ -33,14 +31,9 @@ def kernels_of(subject: Subject, case: NamedCase, gpu: Gpu) -> Kernels:
     """Return the cubins that one of our backends needs for a case, under the built-in policy."""
     from mambatile.runtime.export import cubin_key
 
-    operator, launches = registry.load(subject.operator), list[Launch]()
-    with (
-        mock.patch.dict(os.environ, MAMBATILE_TUNE="off"),
-        standing_in(StandIn("meta", gpu, launches.append)),
-        mambatile.backend(BACKENDS[subject.impl]),
-        suppress(Exception),  # the check itself meets this again, and reports it
-    ):
-        operator.call(operator.function, meta_inputs(case))
+    launches: list[Launch] = []
+    with suppress(Exception):  # the check itself meets this again, and reports it
+        record(case, BACKENDS[subject.impl], gpu, launches)
     return frozenset(map(cubin_key, launches))
 
 
@@ -61,9 +54,9 @@ class _Candidates:
         self.compiled.update(self.needs[visit])
 
     def share_used(self) -> float:
-        """A subject's share goes by its fixed cases, and by the kernels of one call. Named backends get half."""
+        """A subject's share goes by its fixed cases and the kernels of one call. One kind of kernels gets half."""
         weight = max(sum(not visit.optional for visit in self.needs), self._least_weight)
-        return sum(self.chosen.values()) / max(weight * (2 if self.subject.impl == OURS else 1), 1)
+        return sum(self.chosen.values()) / max(weight * (2 if self.subject.impl in (OURS, CUTILE) else 1), 1)
 
     @cached_property
     def _least_weight(self) -> int:
@@ -89,8 +82,8 @@ def within_budget(
 ) -> dict[Subject, list[Visit]]:
     """Choose from each plan.
 
-    `mambatile` gets the kept and the large cases. Then whoever has used least of its share takes its next case, if that
-    fits. A case that needs no new kernel always does.
+    `mambatile` gets the kept and the large cases, and the Hopper kernel those that reach its configurations. Then
+    whoever has used least of its share takes its next case, if that fits. A case that needs no new kernel always does.
     """
     compiled: set[Hashable] = set()
     everyone = [
@@ -100,6 +93,9 @@ def within_budget(
     ]
     for each in (each for each in everyone if each.subject.impl == OURS):
         for visit in (visit for visit in each.needs if visit.memory or visit.case in kept):
+            each.take(visit)
+    for each in (each for each in everyone if each.subject.impl == CUTE):
+        for visit in (visit for visit in each.needs if not visit.optional):
             each.take(visit)
     queues = {index: each.by_value() for index, each in enumerate(everyone)}
     while queues:

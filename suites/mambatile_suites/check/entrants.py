@@ -18,6 +18,7 @@ from mambatile_suites.core import registry, selection
 from mambatile_suites.core.case import NamedCase
 from mambatile_suites.core.implementation import (
     BACKENDS,
+    CUTE,
     OURS,
     TORCH,
     Implementation,
@@ -118,6 +119,7 @@ def _apply_budget(entrants: list[Entrant], gpu: Gpu, notes: list[str]) -> None:
 
 def _entrants(request: CheckRequest, device: torch.device, planners: dict[Subject, Planner]) -> Iterator[Entrant]:
     drawn: dict[str, list[NamedCase]] = {}
+    of_ours: dict[str, list[Visit]] = {}
     kept = [*request.kept, *read_kept(REGRESSIONS)]
     subjects = list(planners)
     checked = [registry.load(name) for name in dict.fromkeys(subject.operator for subject in subjects)]
@@ -131,12 +133,17 @@ def _entrants(request: CheckRequest, device: torch.device, planners: dict[Subjec
             if operator.name not in drawn:
                 drawn[operator.name] = draw(operator, draws, request.seed)
             shown = [registry.parse_case(each.case) for each in known if device.type == "cuda" or not each.needs_gpu]
-            own = [case for case in (*kept, *shown) if type(case) is operator.case]
+            own = [case for case in (*kept, *shown, *implementation.cases) if type(case) is operator.case]
             visits = planner.default(own, drawn[operator.name], request.examples is not None, request.budgeted)
             least = min(LEAST_CASES, len(operator.fixed) + len(drawn[operator.name]))
             if not request.impls and (repeats := implementation.repeats_ours):
-                visits = [visit for visit in visits if not repeats(visit.case, gpu_for(visit.case, device))]
+                shared = {visit.case for visit in of_ours.get(operator.name, [])}
+                visits = [e for e in visits if not (e.case in shared and repeats(e.case, gpu_for(e.case, device)))]
                 least = min(least, len(visits))
+                if not visits:
+                    continue
+        if subject.impl == OURS:
+            of_ours[operator.name] = visits
         forward = registry.forward_of(operator.name).name
         how = implementation.how + f", {operator.function.__name__}" * (forward != registry.DEFAULT)
         how += ", gradients" * operator.is_gradients
@@ -180,8 +187,10 @@ def _subjects(request: CheckRequest, device: torch.device, notes: list[str]) -> 
         owners = selection.owners(impl, asked or request.timed)
         if asked:
             modes = [mode for mode in asked if selection.is_among(mode, owners)]
-        elif is_pinned or (impl in BACKENDS and impl not in (OURS, TORCH) and OURS in impls):
-            modes = [registry.DEFAULT]  # the cuTile backends share one backward pass
+        elif is_pinned:
+            modes = [registry.DEFAULT]
+        elif impl in BACKENDS and impl not in (OURS, TORCH) and OURS in impls:
+            modes = _beside_ours(impl)
         else:
             usual = [name for name in selection.forwards(request.timed) if name in owners]
             usual = usual or (owners[:1] if registry.is_users(impl) else _runnable(impl, device, notes))
@@ -191,8 +200,17 @@ def _subjects(request: CheckRequest, device: torch.device, notes: list[str]) -> 
         if request.impls and not modes:
             raise CannotJudgeError(f"{impl} has no {' or '.join(asked)}: it computes {' and '.join(owners)}.")
         for mode in modes:
-            if request.impls or impl in (OURS, TORCH) or mode == registry.DEFAULT:
+            if request.impls or impl in (OURS, TORCH) or mode in _beside_ours(impl):
                 yield Subject(impl, mode, request.declared)
+
+
+def _beside_ours(impl: str) -> list[str]:
+    """Return the operators in which one of our backends has kernels that `mambatile` may pass over."""
+    return [
+        each.name
+        for each in registry.built_in()
+        if any(e.name == impl and e.repeats_ours for e in each.implementations)
+    ]
 
 
 def _runnable(impl: str, device: torch.device, notes: list[str]) -> list[str]:
@@ -219,4 +237,11 @@ def _defaults(device: torch.device, notes: list[str]) -> list[str]:
             raise
         notes.append("The cuTile kernels were not checked: cuTile has no wheel for this platform.")
         return [TORCH]
+    try:
+        resolve(CUTE, device)
+    except UnavailableError as error:
+        notes.append(
+            f"The Hopper kernel was not checked: {error}" + " The compile check compiles it." * (device.type == "cpu")
+        )
+        return [name for name in BACKENDS if name != CUTE]
     return list(BACKENDS)

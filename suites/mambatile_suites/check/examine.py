@@ -12,7 +12,7 @@ import torch
 from mambatile.runtime.poison import PoisonedMemory
 from mambatile_suites.check.launching import ON_A_GPU, plainly
 from mambatile_suites.core import interpreters, storage
-from mambatile_suites.core.bounds import Judgement
+from mambatile_suites.core.bounds import Judgement, together
 from mambatile_suites.core.case import NamedCase
 from mambatile_suites.core.errors import described, is_misfit, is_refusal
 from mambatile_suites.core.gradients import NoGradientsError
@@ -103,7 +103,7 @@ class Examiner:
             for name, judgement in self._judgements(trial, depth, inputs, result):
                 if judgement.fault:
                     return Examination(Outcome.WRONG, judgement.fault)
-                judgements[name] = judgement
+                judgements[name] = together([judgements.get(name, judgement), judgement])
             traits = self._traits(trial) if depth > Depth.ONE_CALL and _is_small(inputs) else {}
             lacked = tuple((name, each.fault) for name, each in traits.items() if each.fault)
             if lacked and self.needs_traits:

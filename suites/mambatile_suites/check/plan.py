@@ -5,7 +5,6 @@ import random
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -18,9 +17,8 @@ from mambatile_suites.check.examine import LARGE_BYTES, Depth
 from mambatile_suites.core import storage
 from mambatile_suites.core.case import NamedCase
 from mambatile_suites.core.implementation import Implementation
-from mambatile_suites.core.inputs import Inputs
 from mambatile_suites.core.operator import Operator
-from mambatile_suites.core.registry import operator_of
+from mambatile_suites.core.recording import meta_inputs
 
 # The fixed and drawn cases of a default run, over all its operators. The time on a CPU follows this number.
 CASE_BUDGET = 804
@@ -119,12 +117,6 @@ class Planner:
 
 def words_of(cases: Iterable[NamedCase]) -> set[str]:
     return {word for case in cases for word in (case.dtype, *case.options)}
-
-
-@cache
-def meta_inputs(case: NamedCase) -> Inputs:
-    """Return a case's inputs with their sizes and strides, and no memory."""
-    return operator_of(case).make_inputs(case, torch.device("meta"))
 
 
 def default_draws(checked: Sequence[Operator[Any]]) -> int:

@@ -10,7 +10,7 @@ Impls = Annotated[
     typer.Option(
         "--impl",
         metavar="NAME",
-        help="mambatile, mambatile-{fused,three-kernel,torch}, a peer, a project's or module:function. Repeatable.",
+        help="mambatile, mambatile-BACKEND, a peer, a project's or module:function. Repeatable.",
     ),
 ]
 Cases = Annotated[list[str] | None, typer.Option("--case", metavar="NAME", help="Only this case. Repeatable.")]

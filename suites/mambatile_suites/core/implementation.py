@@ -12,6 +12,7 @@ import torch
 
 import mambatile
 from mambatile.runtime import toolchain
+from mambatile.runtime.backends import cute_obstacle
 from mambatile.runtime.launch import Gpu, gpu_of
 from mambatile.runtime.tuning.space import Configuration, Space
 from mambatile_reference.peers import MAMBA_SSM, PEERS, Peer, mamba
@@ -22,7 +23,12 @@ from mambatile_suites.core.supports import Supports, declared_by
 
 Function = Callable[..., Any]
 OURS, TORCH = "mambatile", "mambatile-torch"
-BACKENDS = {OURS: "cutile", f"{OURS}-three-kernel": "three-kernel", f"{OURS}-fused": "fused", TORCH: "torch"}
+CUTE, CUTILE, THREE_KERNEL, FUSED = (f"{OURS}-{name}" for name in ("cute", "cutile", "three-kernel", "fused"))
+BACKENDS = {
+    OURS: "auto",
+    **{name: name.removeprefix(f"{OURS}-") for name in (CUTE, CUTILE, THREE_KERNEL, FUSED, TORCH)},
+}
+EITHER = "CuTe DSL or cuTile"
 
 
 class UnavailableError(CannotJudgeError):
@@ -40,6 +46,7 @@ class Language(enum.Enum):
     PYTORCH = enum.auto()
     CUTILE = enum.auto()
     TRITON = enum.auto()
+    CUTE = enum.auto()  # which has no interpreter
     FOUND_OUT = enum.auto()  # a user's function, which was seen to launch a kernel in one of those two
 
 
@@ -86,7 +93,11 @@ class Implementation:
     candidates: Sequence[Mapping[str, Any]] = ()  # or else keyword arguments to search
     autotuner: Autotuner | None = None
     configurations: Configurations | None = None
-    repeats_ours: Callable[[Any, Gpu], bool] | None = None  # whether `mambatile` runs the same kernels on a case
+    # Whether `mambatile` runs the same kernels on a case. With this, a default check takes it on the other cases.
+    repeats_ours: Callable[[Any, Gpu], bool] | None = None
+    cases: Sequence[Any] = ()  # that it gets besides its operator's
+    hopper_label: str = ""  # what really runs where our Hopper kernel can
+    outside_space: Callable[[Any, Gpu], bool] | None = None  # whether a case runs kernels that its space does not tune
     known_faults: Sequence[KnownFault] = ()
     variant: str = ""  # what `how` ends in
     on_cpu: bool = False  # set by `registry.resolve`
@@ -97,7 +108,8 @@ class Implementation:
 
     @property
     def how(self) -> str:
-        return self.label + ", interpreted" * self.interpreted + self.variant
+        label = self.hopper_label if self.hopper_label and not self.on_cpu and has_hopper_kernel() else self.label
+        return label + ", interpreted" * self.interpreted + self.variant
 
     @property
     def space(self) -> Space | None:
@@ -109,6 +121,8 @@ class Implementation:
             return absence
         if self.needs_gpu and device.type == "cpu":
             return f"{self.name} needs a GPU."
+        if self.language is Language.CUTE:
+            return (reason := cute_obstacle(device)) and f"{self.name} cannot run: {reason}"
         return cutile_absence(device) if self.language is Language.CUTILE else None
 
 
@@ -117,15 +131,26 @@ def cutile_absence(device: torch.device) -> str | None:
     return str(problem) if problem else None
 
 
+def has_hopper_kernel() -> bool:
+    return torch.cuda.is_available() and not cute_obstacle(torch.device("cuda"))
+
+
+def on_backend(name: str) -> AbstractContextManager[None]:
+    """As `mambatile.backend`, but `auto` cannot fall back to PyTorch: without the Hopper kernel it is `cutile`."""
+    return mambatile.backend("cutile" if name == "auto" and not has_hopper_kernel() else name)
+
+
 def of_ours(name: str, function: Function, label: str, **more: Any) -> Implementation:
     """Return one of `BACKENDS`, for a function of `mambatile`."""
-    language = Language.PYTORCH if name == TORCH else Language.CUTILE
+    language = {TORCH: Language.PYTORCH, CUTE: Language.CUTE}.get(name, Language.CUTILE)
+    more |= {"needs_gpu": name == CUTE}
     return Implementation(name, label, partial(_on_backend, BACKENDS[name], function), language=language, **more)
 
 
 def on_both_backends(function: Function) -> list[Implementation]:
     """Return our two backends, for an operator that has no matmul and nothing to tune."""
-    return [of_ours(OURS, function, "cuTile", tf32=False), of_ours(TORCH, function, "PyTorch", tf32=False)]
+    labels = {OURS: "cuTile", CUTILE: "cuTile", TORCH: "PyTorch"}
+    return [of_ours(name, function, label, tf32=False) for name, label in labels.items()]
 
 
 def without_matmuls(function: Function, mamba_ssm: Function) -> list[Implementation]:
@@ -163,7 +188,7 @@ def recognise(faults: Sequence[KnownFault], case: Any, message: str) -> KnownFau
 
 @contextmanager
 def _on_backend(name: str, function: Function) -> Iterator[Function]:
-    with mambatile.backend(name):
+    with on_backend(name):
         yield function
 
 

@@ -9,6 +9,7 @@ from importlib import metadata
 from typing import Literal
 
 from mambatile.runtime import toolchain
+from mambatile.runtime.cute import toolchain as cute
 from mambatile.runtime.driver import Driver, driver_problem, find_driver
 from mambatile.runtime.setup_fault import SetupFault, export_variable, pip_install, unset_variables
 from mambatile.runtime.tileiras import Tileiras, find_tileiras
@@ -72,6 +73,7 @@ def diagnose() -> Diagnosis:
                 findings.append(_kernel(worker, card.arch, device, [found_driver, torch, cutile, compilers[card.arch]]))
         if not cards:
             findings.append(_kernel(worker, ARCH_WITHOUT_GPU, None, [torch, cutile, *compilers.values()]))
+        findings.append(_cute(worker, torch, any(card.arch == cute.ARCH for card in cards.values())))
         devices = []
         for device in cards or ["cpu"]:
             backend, why, faults = _backend(worker, device, torch)
@@ -137,6 +139,23 @@ def _cutile(worker: Worker, torch: Finding) -> Finding:
         cause = f"cuTile {version} will run {compiler or 'no tileiras'}, not {ours.path}, which was checked."
         return _failed("cuTile", SetupFault(cause, export_variable(toolchain.CHOICE, str(ours.path))))
     return Finding("cuTile", "ok", version)
+
+
+def _cute(worker: Worker, torch: Finding, has_hopper: bool) -> Finding:
+    """Only a Hopper GPU needs it, and there cuTile stands in at a loss of speed."""
+    problem, log = cute.install_problem(), None
+    if not problem and torch.state == "problem":
+        return Finding("CuTe DSL", "not run", "It was not imported, because of torch.")
+    try:
+        problem = problem or worker.call(probes.probe_cute, timeout=PROBE_SECONDS)
+    except WorkerError as error:
+        worker.stop()
+        problem, log = cute.import_failure(error.reason), error.log
+    if not problem:
+        return Finding("CuTe DSL", "ok", cute.builds()[cute.DSL])
+    if has_hopper and sys.platform == "linux" and os.environ.get(probes.BACKEND, "") in ("", "auto", "cute"):
+        return _failed("CuTe DSL", problem, log)
+    return Finding("CuTe DSL", "note", f"{problem.cause} Only the Hopper kernel needs it.", problem.fix, log)
 
 
 def _tileiras(arch: int) -> Finding:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mambatile.runtime import cutile_internals, toolchain
+from mambatile.runtime.cute import toolchain as cute_toolchain
+from mambatile.runtime.setup_fault import SetupFault
 
 BACKEND = "MAMBATILE_BACKEND"
 
@@ -41,6 +43,10 @@ def probe_cutile() -> tuple[str, Path | None]:
         return ct.__version__, None
 
 
+def probe_cute() -> SetupFault | None:
+    return cute_toolchain.obstacle()
+
+
 def probe_backend(device_name: str) -> tuple[str | None, str]:
     """Ask backend selection itself what it picks on this device, and why. None: a call raises."""
     _forget_cached_kernels()
@@ -53,6 +59,7 @@ def probe_backend(device_name: str) -> tuple[str | None, str]:
         BackendUnavailableError,
         FallbackWarning,
         choose,
+        cute_obstacle,
         cutile_obstacle,
         gpu_obstacle,
     )
@@ -60,7 +67,7 @@ def probe_backend(device_name: str) -> tuple[str | None, str]:
     device = torch.device(device_name)
     # As an operator has them, with nothing to compute.
     backends = {name: Backend(name, id, unavailable=cutile_obstacle) for name in NAMES if name not in ("auto", TORCH)}
-    backends[TORCH] = Backend(TORCH, id)
+    backends |= {"cute": Backend("cute", id, unavailable=cute_obstacle), TORCH: Backend(TORCH, id)}
     try:
         with warnings.catch_warnings(action="ignore", category=FallbackWarning):
             backend = choose(backends, None, device, None).name
@@ -70,6 +77,8 @@ def probe_backend(device_name: str) -> tuple[str | None, str]:
         return backend, f"{BACKEND} is {os.environ[BACKEND]}."
     if device.type != "cuda":
         return backend, "cuTile needs a GPU."
+    if backend == "cute":
+        return backend, "It takes the scan and prefill in 16 bits wherever it is the faster, and cuTile takes the rest."
     problem = gpu_obstacle(device)
     return backend, f"It is the fallback. {problem.cause}" if problem else "cuTile can run on this GPU."
 

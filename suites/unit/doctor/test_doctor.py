@@ -32,6 +32,7 @@ def doctor(*first_on_path, **variables):
 def test_with_no_gpu_the_kernel_is_compiled_only_and_that_is_no_problem():
     status, report, findings = doctor(CUDA_VISIBLE_DEVICES="-1", MAMBATILE_BACKEND="auto")
     assert (status, report["ok"]) == (0, True)
+    assert findings["CuTe DSL"]["state"] == "ok"
     assert findings["kernel"]["text"] == "A small kernel compiled for sm_90. With no GPU, it was not run."
     assert [(each["device"], each["backend"]) for each in report["devices"]] == [("cpu", "torch")]
 
@@ -166,3 +167,15 @@ def test_a_small_kernel_with_one_wrong_result_is_refused(monkeypatch):
 
     with standing_in(StandIn("cpu", Gpu("", 90, 1), almost)), pytest.raises(RuntimeError, match="1 of 4096"):
         probes.run_kernel("cpu")
+
+
+@pytest.mark.parametrize(
+    ("has_hopper", "backend", "state"), [(True, "", "problem"), (True, "cutile", "note"), (False, "", "note")]
+)
+def test_a_missing_cute_dsl_is_a_problem_only_where_it_would_run(monkeypatch, has_hopper, backend, state):
+    monkeypatch.setattr(diagnosis.cute, "builds", dict)
+    monkeypatch.setattr(diagnosis.cute, "install_problem", diagnosis.cute.install_problem.__wrapped__)
+    monkeypatch.setenv(probes.BACKEND, backend)
+    found = diagnosis._cute(None, diagnosis.Finding("torch", "ok", ""), has_hopper)
+    assert (found.state, found.text[:26]) == (state, "CuTe DSL is not installed:")
+    assert "nvidia-cutlass-dsl[cu13]==4.6.3" in found.fix

@@ -1,4 +1,5 @@
 import json
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -92,6 +93,7 @@ def test_every_kernel_of_every_case_is_in_the_plan_once(arch, monkeypatch):
     monkeypatch.setenv("MAMBATILE_TUNE", "off")  # planning sets it, and this undoes that
     rows = [row for group in distinct_launches(built_in_launches, arch) for row in group]
     kernels = {"three-kernel": ("chunk_cumsum", "fwd_pass_state", "compute_out"), "fused": ("prepare", "walk")}
+    kernels["cute"] = ("hopper_walk",) * (arch == 90 and sys.platform == "linux")
     assert {Row(arch, case, each) for case in COMPILED for name in COMPILED[case] for each in kernels[name]} <= set(
         rows
     )

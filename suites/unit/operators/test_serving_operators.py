@@ -13,8 +13,10 @@ from serving import PLACES, on
 
 import mambatile
 from mambatile_reference.peers import MAMBA_SSM, mamba_serving
+from mambatile_suites.check.examine import Depth, Examiner
 from mambatile_suites.core import registry
 from mambatile_suites.core.grids import select
+from mambatile_suites.core.supports import Supports
 from mambatile_suites.gate.runfile import read_run
 
 OTHERS = [registry.load(name) for name in registry.names() if name not in ("scan", "grad")]
@@ -116,3 +118,9 @@ def test_the_stored_h100_baseline_covers_the_steps_grid():
     run = read_run(Path(__file__).parents[3] / "baselines/nvidia-h100-80gb-hbm3/torch2.11/step.json")
     wanted = {(impl, case.name) for case in select("step") for impl in ("mambatile", "mamba_ssm")}
     assert {(each.impl, each.case) for each in run.measurements if not each.details.fault} == wanted
+
+
+def test_the_check_keeps_the_share_of_the_bounds_that_a_result_used():
+    case = registry.parse_case("prefill-r2-l40-h1-p8-n8-bf16-slow-padded")
+    examiner = Examiner(mambatile.mamba_chunk_scan_varlen, Supports(), True, torch.device("cpu"), complete=True)
+    assert 0 < examiner.examine(case, Depth.ONE_CALL).element_share < 1

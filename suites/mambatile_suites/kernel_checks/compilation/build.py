@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from mambatile.runtime.cute.toolchain import PREFIX
 from mambatile.runtime.toolchain import compile_obstacle
 from mambatile.runtime.workers import Pool, Worker, WorkerError, usable_cores
 from mambatile_suites.core.progress import Progress
@@ -45,6 +46,8 @@ def compile_all(source: Source, archs: list[int], export: Path | None, timeout: 
                 )
             files[".cubin"] = worker.call(compile_row, source, rows[0], "cubin", timeout, timeout=limit)
             outcome = reader.read(files[".cubin"], rows[0].arch)
+            if rows[0].kernel.startswith(PREFIX) and (fault := reader.scheduling_fault(files[".cubin"], outcome)):
+                outcome = Failed(fault, "")
         except WorkerError as error:
             if error.exception == "TimeoutError":
                 worker.stop()  # cuTile ends tileiras, but not a ptxas that it started
@@ -90,7 +93,7 @@ def _keep(folder: Path, kernel: str, files: dict[str, bytes]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for suffix in SUFFIXES:
         path = folder / (kernel + suffix)
-        if suffix in files:
+        if files.get(suffix):
             path.write_bytes(files[suffix])
         else:  # an earlier export's cubin must not pass for this one's
             path.unlink(missing_ok=True)

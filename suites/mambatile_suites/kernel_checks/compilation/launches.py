@@ -7,7 +7,8 @@ from collections.abc import Callable
 from functools import cache
 from typing import TYPE_CHECKING, Literal
 
-import mambatile
+from mambatile.runtime.cute.kernels import CuteKernel
+from mambatile.runtime.cute.toolchain import ARCH
 from mambatile.runtime.cutile_internals import kernel_function
 from mambatile_suites.kernel_checks.compilation.targets import TARGETS, Row
 
@@ -20,23 +21,19 @@ Source = Callable[[int], "dict[Row, Launch]"]
 
 @cache
 def built_in_launches(arch: int) -> "dict[Row, Launch]":
-    import torch
-
-    from mambatile.runtime.launch import Gpu, StandIn, standing_in
+    from mambatile.runtime.launch import Gpu
     from mambatile_suites.core import registry
+    from mambatile_suites.core.recording import record
 
     card, multiprocessors = TARGETS[arch]
-    rows = {}
+    rows, has_cute = {}, arch == ARCH and sys.platform == "linux"
     for case, backends in (each for operator in registry.built_in() for each in operator.compiled.items()):
-        parsed = registry.parse_case(case)
-        operator = registry.operator_of(parsed)
         launches: list[Launch] = []
-        for backend in backends:
-            inputs = operator.make_inputs(parsed, torch.device("meta"))
-            recorder = StandIn("meta", Gpu(card, arch, multiprocessors), launches.append)
-            with standing_in(recorder), mambatile.backend(backend):
-                operator.call(operator.function, inputs)
-        names = [kernel_function(launch.kernel).__name__ for launch in launches]
+        for backend in (each for each in backends if each != "cute" or has_cute):
+            record(registry.parse_case(case), backend, Gpu(card, arch, multiprocessors), launches)
+        names = [
+            e.kernel.name if isinstance(e.kernel, CuteKernel) else kernel_function(e.kernel).__name__ for e in launches
+        ]
         for index, (name, launch) in enumerate(zip(names, launches, strict=True)):
             earlier = names[:index].count(name)
             rows[Row(arch, case, f"{name}.{earlier + 1}" if earlier else name)] = launch

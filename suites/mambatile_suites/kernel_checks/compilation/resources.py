@@ -70,6 +70,19 @@ class Reader:
             {name: count for name, count in opcodes if name in BULK_COPIES},
         )
 
+    def scheduling_fault(self, cubin: bytes, used: Resources) -> str | None:
+        """For a kernel whose registers are dealt out by hand, and which therefore has no excuse for either."""
+        return scheduling_fault(used, _output(self.nvdisasm, cubin, *CODE_ONLY).count("WARPGROUP.DEPBAR"))
+
+
+def scheduling_fault(used: Resources, waits: int) -> str | None:
+    """Where registers run short, ptxas silently waits after every wgmma, and not after each group of four or more."""
+    if used.spill_bytes:
+        return f"it spills {used.spill_bytes} bytes"
+    if 2 * waits > (count := used.tensor_core.get("HGMMA", 0)):
+        return f"ptxas serialised its wgmma: it waits {waits} times for {count} of them"
+    return None
+
 
 def _newest(name: str) -> Path:
     tileiras = find_tileiras()

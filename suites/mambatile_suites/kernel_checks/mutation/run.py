@@ -15,7 +15,7 @@ from mambatile.runtime.workers import Ending, Pool, Worker, WorkerError, usable_
 from mambatile_suites.check.plan import draw
 from mambatile_suites.check.subject import Subject, configurations
 from mambatile_suites.core import registry
-from mambatile_suites.core.implementation import BACKENDS, OURS, TORCH
+from mambatile_suites.core.implementation import FUSED, OURS, THREE_KERNEL
 from mambatile_suites.core.kept import REGRESSIONS, read_kept
 from mambatile_suites.core.progress import Progress
 from mambatile_suites.core.status import CannotJudgeError
@@ -113,7 +113,7 @@ def _trials() -> Iterator[Trial]:
             yield from (Trial(Subject(OURS, operator.name), case) for case in cases)
             continue
         for index, case in enumerate([*operator.fixed, *own]):
-            yield from (Trial(Subject(impl), case) for impl in BACKENDS if impl not in (OURS, TORCH))
+            yield from (Trial(Subject(impl), case) for impl in (THREE_KERNEL, FUSED))
             count = len(configurations(Subject(OURS), case, torch.device("cpu")))
             pinned = range(count) if case in own else [count - 1 - index % count]
             yield from (Trial(Subject(OURS, configuration=each), case) for each in pinned)

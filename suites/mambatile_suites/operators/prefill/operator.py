@@ -5,20 +5,22 @@ from mambatile_reference.peers import SGLANG, VLLM
 from mambatile_suites.core.case import cases_of, names_of
 from mambatile_suites.core.coverage import Coverage
 from mambatile_suites.core.engines import of_engine
-from mambatile_suites.core.implementation import OURS, TORCH, of_ours
+from mambatile_suites.core.implementation import CUTE, CUTILE, EITHER, OURS, TORCH, of_ours
 from mambatile_suites.core.operator import Operator
 from mambatile_suites.core.pools import padding_is_zero
+from mambatile_suites.core.recording import runs_on_cute
 from mambatile_suites.core.supports import supports
 from mambatile_suites.operators.prefill import requests
 from mambatile_suites.operators.prefill.case import PrefillCase, drawn, make_inputs
 from mambatile_suites.operators.prefill.expectation import PrefillExpectation
+from mambatile_suites.operators.scan.implementations import CUTE_SIZES
 
 MODEL = "D-bias-softplus-indexed-out-sliced"
 # An engine's scheduler makes none of the first five.
 ENGINES = supports(
     without=["stateless", "padded", "empty", "given", "graph", "strided", "cropped", "mixed_dtypes", "overflow"]
 )
-
+CUTE_SUPPORTS = supports(without=["mixB", "mixC", "mixz", "strided", "cropped", "misaligned"], **CUTE_SIZES)
 
 OPERATOR = Operator(
     function=mamba_chunk_scan_varlen,
@@ -32,7 +34,9 @@ OPERATOR = Operator(
     activations=("x", "B", "C"),
     call=requests.call,
     implementations=[
-        of_ours(OURS, mamba_chunk_scan_varlen, "cuTile"),
+        of_ours(OURS, mamba_chunk_scan_varlen, "cuTile", hopper_label=EITHER),
+        of_ours(CUTE, mamba_chunk_scan_varlen, "CuTe DSL", supports=CUTE_SUPPORTS, repeats_ours=runs_on_cute),
+        of_ours(CUTILE, mamba_chunk_scan_varlen, "cuTile", repeats_ours=lambda *call: not runs_on_cute(*call)),
         of_ours(TORCH, mamba_chunk_scan_varlen, "PyTorch chunked", tf32=False),
         *(of_engine(engine.name, "prefill", ENGINES) for engine in (VLLM, SGLANG)),
     ],
@@ -94,5 +98,5 @@ OPERATOR = Operator(
         "prefill-smoke": names_of(PrefillCase, *(f"r{count}-l256-h4-n64-fp32-D-indexed" for count in (1, 4))),
     },
     default_grids=("serving", "prefill-smoke"),
-    compiled=dict.fromkeys(names_of(PrefillCase, f"r8-l8192-h16-n128-bf16-{MODEL}-checkpoints"), ("cutile",)),
+    compiled=dict.fromkeys(names_of(PrefillCase, f"r8-l8192-h16-n128-bf16-{MODEL}-checkpoints"), ("cutile", "cute")),
 )

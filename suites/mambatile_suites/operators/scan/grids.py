@@ -49,6 +49,13 @@ COMPILED = {  # with the backends
     "b4-l16384-h8-n128-fp16-D-init": THREE,  # float16 with its scales
     "b1-l1024-h4-n64-fp16-Dp-z": FUSED,  # an unswapped walk with those scales
     "b1-l16384-h24-n64-bf16-D-init-packed-varlen": FUSED,  # packed sequences and their states
+    # Every configuration of the Hopper kernel.
+    **{
+        f"b4-l4096-{heads}-n{dstate}-{dtype}-D{gate}": ("cute",)
+        for dstate in (64, 128, 256)
+        for heads, dtype in (("h3", "bf16"), ("h3", "fp16"), ("h128", "bf16"))[: 2 + (dstate < 256)]
+        for gate in ("", "-z")
+    },
 }
 # It has every backward kernel, and its forward pass is compiled as a case of the scan anyway.
 COMPILED_GRADIENTS = {"grad-b2-l3001-h24-n128-c256-bf16-Dp-z-bias-softplus": ("cutile",)}

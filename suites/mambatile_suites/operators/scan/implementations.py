@@ -10,9 +10,15 @@ import mambatile
 from mambatile.runtime.launch import Gpu
 from mambatile.runtime.tuning.space import Space
 from mambatile_reference.peers import MAMBA_SSM, TILEGYM, mamba, tilegym
+from mambatile_suites.core.case import cases_of
 from mambatile_suites.core.implementation import (
     BACKENDS,
+    CUTE,
+    CUTILE,
+    EITHER,
+    FUSED,
     OURS,
+    THREE_KERNEL,
     TORCH,
     Autotuner,
     Configurations,
@@ -21,13 +27,31 @@ from mambatile_suites.core.implementation import (
     Language,
     Role,
     of_ours,
+    on_backend,
 )
+from mambatile_suites.core.recording import runs_on_cute
 from mambatile_suites.core.supports import Supports, supports
 from mambatile_suites.operators.scan.case import Case
 from mambatile_suites.operators.scan.inputs import shape_of
 from mambatile_suites.operators.scan.known_faults import KNOWN
 
 FUNCTION = mambatile.mamba_chunk_scan_combined
+CUTE_SIZES: dict[str, Any] = {"dtypes": ["bf16", "fp16"], "headdim": range(8, 129, 8), "dstate": range(8, 257, 8)}
+CUTE_SUPPORTS = supports(without=["varlen", "mixB", "mixC", "mixz"], **CUTE_SIZES)
+# Each configuration of the Hopper kernel, in segments or in a relay, and in waves. Three heads cannot be paired.
+CUTE_CASES = cases_of(
+    Case,
+    *(
+        f"{sizes}-n{dstate}-{dtype}-slow-{options}"
+        for dstate in (64, 128, 256)
+        for dtype, shapes in (("bf16", ("b1-l1400-h3", "b3-l900-h96")), ("fp16", ("b1-l1400-h3",)))
+        for sizes in shapes
+        for options in ("D-init", "Dp-z-bias-softplus-init-packed-sliced")
+    ),
+    "b5-l900-h33-g11-n64-bf16-slow-D-init-graph",
+    "b5-l900-h33-g11-n128-fp16-slow-D-init-packed-stream",
+    "b40-l70-h20-p80-n64-bf16-slow-D-init",
+)
 TILEGYM_SUPPORTS = supports(
     options=["D", "initial_states"],
     without=["mixed_dtypes"],
@@ -48,17 +72,35 @@ def implementations(gradients: bool) -> list[Implementation]:
     """Both peers add up their gradients with atomic operations, in any order."""
 
     def on_cutile(name: str, label: str, **more: Any) -> Implementation:
-        more |= {"load_space": partial(_our_space, BACKENDS[name], gradients)}
+        more |= {"load_space": partial(_our_space, "cutile" if name == OURS else BACKENDS[name], gradients)}
         return of_ours(name, FUNCTION, label, **more)
+
+    def of_forward(**fields: Any) -> dict[str, Any]:
+        """Our backends share one backward pass."""
+        return {} if gradients else fields
 
     def peer(name: str, label: str, ready: Any, language: Language, **more: Any) -> Implementation:
         known = [fault for fault in KNOWN if fault.peer == name]
         return Implementation(name, label, ready, Role.PEER, language, known_faults=known, **more)
 
     return [
-        on_cutile(OURS, "cuTile", configurations=None if gradients else Configurations(_choices, _fixed)),
-        on_cutile(f"{OURS}-three-kernel", "cuTile three-kernel", repeats_ours=_runs_three_kernels),
-        on_cutile(f"{OURS}-fused", "cuTile fused", repeats_ours=lambda *call: not _runs_three_kernels(*call)),
+        on_cutile(
+            OURS,
+            "cuTile",
+            hopper_label=EITHER,
+            around_space=_on_the_fastest if gradients else None,
+            **of_forward(configurations=Configurations(_choices, _fixed), outside_space=runs_on_cute),
+        ),
+        of_ours(
+            CUTE,
+            FUNCTION,
+            "CuTe DSL",
+            supports=CUTE_SUPPORTS,
+            **of_forward(repeats_ours=runs_on_cute, cases=CUTE_CASES),
+        ),
+        on_cutile(CUTILE, "cuTile", **of_forward(configurations=Configurations(_choices, _fixed))),
+        on_cutile(THREE_KERNEL, "cuTile three-kernel", **of_forward(repeats_ours=partial(_runs_on_cutile, True))),
+        on_cutile(FUSED, "cuTile fused", **of_forward(repeats_ours=partial(_runs_on_cutile, False))),
         of_ours(TORCH, FUNCTION, "PyTorch chunked", tf32=False),
         peer(
             MAMBA_SSM.name,
@@ -100,10 +142,17 @@ def _fixed(config: Any) -> AbstractContextManager[None]:
     return fixed(config)
 
 
-def _runs_three_kernels(case: Case, gpu: Gpu) -> bool:
+def _runs_on_cutile(in_three_kernels: bool, case: Case, gpu: Gpu) -> bool:
     from mambatile.ssd import policy, three_kernel
 
-    return isinstance(policy.built_in(BACKENDS[OURS], shape_of(case), gpu), three_kernel.Config)
+    config = policy.built_in("cutile", shape_of(case), gpu)
+    return isinstance(config, three_kernel.Config) == in_three_kernels and not runs_on_cute(case, gpu)
+
+
+def _on_the_fastest(*arguments: Any, **keywords: Any) -> Any:
+    """A configuration of the backward pass leaves the forward pass to `auto`."""
+    with on_backend("auto"):
+        return FUNCTION(*arguments, **keywords)
 
 
 @contextmanager
