@@ -8,8 +8,7 @@ import cuda.tile as ct
 import torch
 from cuda.tile import compilation
 
-from mambatile.runtime.cute.kernels import CuteKernel
-from mambatile.runtime.cute.kernels import cubin as cute_cubin
+from mambatile.runtime.cute.kernels import CuteKernel, compiled_as
 from mambatile.runtime.cutile_internals import constant_parameters
 from mambatile.runtime.launch import Launch
 from mambatile.runtime.toolchain import compile_obstacle
@@ -20,7 +19,7 @@ ALIGNMENT = 16  # cuTile specialises on addresses and strides in bytes, and on s
 
 def export(launch: Launch, arch: int, output_format: Literal["cubin", "tileir_bytecode"]) -> bytes:
     if isinstance(launch.kernel, CuteKernel):
-        return cute_cubin(launch.kernel) if output_format == "cubin" else b""  # it has no Tile IR
+        return compiled_as(launch.kernel, "cubin") if output_format == "cubin" else b""  # it has no Tile IR
     if problem := compile_obstacle(arch):
         raise RuntimeError(str(problem))
     file = io.BytesIO()

@@ -33,6 +33,7 @@ def init(*impls, declared="", operators=()):
     return list(write_all(impls, operators, declared, [], ACTION))
 
 
+@pytest.mark.slow
 def test_after_init_no_command_needs_an_option_and_a_renamed_module_keeps_its_baseline():
     commit("Start", {"python/acme/__init__.py": "", "python/acme/norm.py": KERNEL, "python/acme/other.py": ""})
     status, printed = mambatile("init", "--impl", "acme.norm:forward", "--supports", "rows=1:64 width=1:64")

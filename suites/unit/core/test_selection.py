@@ -158,6 +158,7 @@ def test_a_function_that_needs_a_gpu_is_not_wrong_on_a_cpu():
         suite.check(suite.CheckRequest(["outside:my_scan"], [], 0, 0, declared="cpu=false"), CPU)
 
 
+@pytest.mark.slow
 def test_a_norm_without_gradients_passes_on_its_forward_pass(folder):
     Path("frozen.py").write_text(
         "import outside\ndef norm(x, weight, bias, **more): return outside.my_norm(x, weight, bias, **more).detach()"

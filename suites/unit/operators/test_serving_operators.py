@@ -61,7 +61,7 @@ def test_cutile_accepts_the_launch(case):
     from mambatile.runtime.launch import Gpu, StandIn, standing_in
 
     operator, launches = registry.operator_of(case), []
-    with standing_in(StandIn("meta", Gpu("H100", 90, 132), launches.append)):
+    with standing_in(StandIn("meta", Gpu("H100", 90, 132), launches.append)), mambatile.backend("cutile"):
         operator.call(operator.function, operator.make_inputs(case, torch.device("meta")))
     assert export(launches[-1], 90, "tileir_bytecode")
 
@@ -94,6 +94,7 @@ def test_an_operator_has_a_grid(operator):
     assert {case.name for case in select(name)} == set(operator.grids[name]) != set()
 
 
+@pytest.mark.slow
 def test_their_cases_are_benchmarked_accepted_and_reported_like_the_scans(tmp_path):
     step, norm = "step-b3-h2-p8-n16-fp32-D", "norm-r5-w32-bf16-z"
     grad = "grad-b1-l8-h2-p4-n16-fp32-slow"

@@ -19,7 +19,7 @@ from mambatile.ssd.cute import policy
 from mambatile.ssd.cute.config import DSTATE_TILES, Config
 from mambatile.ssd.problem import Shape
 from mambatile_suites.core import registry
-from mambatile_suites.core.recording import record
+from mambatile_suites.core.recording import meta_inputs, record
 from mambatile_suites.kernel_checks.compilation.launches import built_in_launches
 from mambatile_suites.kernel_checks.compilation.resources import Resources, scheduling_fault
 from mambatile_suites.operators.scan.implementations import CUTE_CASES
@@ -74,6 +74,15 @@ def test_auto_takes_it_for_a_model_on_hopper_alone_and_cutile_never_does():
     assert not on_cute(launches_of(MODEL, gpu=Gpu("B200", 100, 148)))
     with pytest.raises(backends.BackendUnavailableError, match="this GPU is sm_100"):
         launches_of(MODEL, "cute", Gpu("B200", 100, 148))
+
+
+@pytest.mark.parametrize(("layout", "copied"), [("proj", ""), ("sliced", ""), ("strided", "xBCz")])
+def test_slices_of_a_projection_are_not_copied(layout, copied):
+    name = f"b2-l4001-h24-n128-bf16-z-bias-softplus-{layout}"
+    inputs, (launch,) = meta_inputs(registry.parse_case(name)), launches_of(name, "cute")
+    assert [each is not inputs[name] for name, each in zip("xBCz", launch.arguments[1], strict=False)] == [
+        name in copied for name in "xBCz"
+    ]
 
 
 def test_auto_takes_cutile_for_one_head_of_a_very_long_row():

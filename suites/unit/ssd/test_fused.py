@@ -153,7 +153,7 @@ def test_two_hundred_lengths_share_a_few_compiled_kernels():
 def test_slices_of_a_projection_are_not_copied():
     inputs = make_inputs(Case.parse("b2-l4001-h24-n128-bf16-z-bias-softplus-proj"), "meta")
     launches = []
-    with standing_in(StandIn("meta", H100, launches.append)):
+    with standing_in(StandIn("meta", H100, launches.append)), mambatile.backend("cutile"):
         mambatile.mamba_chunk_scan_combined(**inputs)
     passed = {id(argument) for launch in launches for argument in launch.arguments}
     assert {id(inputs[name]) for name in ("x", "dt", "B", "C", "z")} <= passed

@@ -14,7 +14,7 @@ from functools import cache
 from importlib import import_module
 from pathlib import Path
 from threading import Lock
-from typing import Any
+from typing import Any, Literal
 
 from mambatile.runtime.atomic import write_bytes
 from mambatile.runtime.cache import cache_root
@@ -80,11 +80,11 @@ def launcher(kernel: CuteKernel) -> Callable[..., None]:
     return found
 
 
-def cubin(kernel: CuteKernel) -> bytes:
+def compiled_as(kernel: CuteKernel, suffix: Literal["cubin", "ptx"]) -> bytes:
     """Compile it anew, with or without a GPU."""
     with _compiling, tempfile.TemporaryDirectory() as folder:
-        _compile(kernel, f"--keep-cubin --dump-dir {shlex.quote(folder)}")
-        (path,) = Path(folder).glob("*.cubin")
+        _compile(kernel, f"--keep-{suffix} --dump-dir {shlex.quote(folder)}")
+        (path,) = Path(folder).glob(f"*.{suffix}")
         return path.read_bytes()
 
 

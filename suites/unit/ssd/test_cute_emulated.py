@@ -1,0 +1,148 @@
+"""The Hopper kernel's own PTX, through its real launchers, on an emulator. `ptx_machine` says what that can show."""
+
+import random
+import sys
+from contextlib import contextmanager
+from functools import cache
+from unittest import mock
+
+import ptx_machine
+import pytest
+import torch
+
+import mambatile
+import mambatile_reference
+from mambatile.prefill import api
+from mambatile.runtime import launch
+from mambatile.runtime.cute.kernels import CuteKernel, compiled_as
+from mambatile.ssd import backends
+from mambatile.ssd.cute import backend, policy
+from mambatile_suites.check.examine import Depth, Examiner, Outcome
+from mambatile_suites.core import registry, storage
+from mambatile_suites.core.supports import Supports
+from mambatile_suites.operators.scan.inputs import shape_of
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="CuTe DSL has wheels only for Linux")
+CPU, SERVED = torch.device("cpu"), "D-bias-softplus-indexed-out-sliced-fresh"
+
+
+@cache
+def program_of(kernel):
+    return ptx_machine.parse(compiled_as(kernel, "ptx").decode())
+
+
+def emulate(each, spans, resident):
+    (arrays, sizes, plan, *limits), program = each.arguments[0], program_of(each.kernel)
+    batch, length, heads, groups, headdim, dstate, *_ = sizes
+    by_head, by_group = (headdim, 64, length, heads, batch), (dstate, 64, length, groups, batch)
+    maps = [
+        ptx_machine.TensorMap(address, axes, (token, token, head, row))
+        for (address, _, row, token, head), axes in zip(
+            arrays, (by_head, by_group, by_group, by_head, by_head), strict=False
+        )
+    ]
+    scalars = [*(field for array in arrays for field in array), *sizes, *plan, *ptx_machine.encode(limits, "f32")]
+    parameters = dict([*zip(program.scalars, scalars, strict=True), *zip(program.tensor_maps, maps, strict=False)])
+    warps = 4 * (2 + each.kernel.config.tiles)
+    blocks = [ptx_machine.Block(number, warps, parameters, spans) for number in range(each.grid[0])]
+    ptx_machine.run_grid(program, blocks, resident, random.Random(0))
+
+
+@contextmanager
+def emulated(sms, resident=2):
+    """The policy plans for so many SMs, and the GPU has room for so many blocks."""
+    spans = []
+
+    def noting(describe):
+        def noted(tensor):
+            if tensor is not None:
+                memory = tensor.untyped_storage()
+                spans.append((memory.data_ptr(), memory.data_ptr() + memory.nbytes()))
+            return describe(tensor)
+
+        return noted
+
+    def run(each):
+        if not isinstance(each.kernel, CuteKernel):
+            return interpreter.run(each)
+        emulate(each, spans, resident)
+        return spans.clear()
+
+    with mambatile_reference.interpret(90, sms):
+        interpreter = launch.stand_in_for(CPU)
+    with (
+        launch.standing_in(launch.StandIn("cpu", interpreter.gpu, run)),
+        mambatile.backend("cute"),
+        mock.patch.dict(vars(backends.dispatch.backends["cute"]), unavailable=lambda device: None),
+        mock.patch.dict(vars(api.dispatch.backends["cute"]), unavailable=lambda device: None),
+        mock.patch.multiple(backend, array_of=noting(backend.array_of), _mapped=noting(backend._mapped)),
+    ):
+        yield interpreter.gpu
+
+
+def examined(name, sms, depth=Depth.ONE_CALL, resident=2):
+    case = registry.parse_case(name)
+    with emulated(sms, resident):
+        found = Examiner(registry.operator_of(case).function, Supports(), True, CPU, True, True).examine(case, depth)
+    assert found.outcome is Outcome.PASSED, found.message
+    return found
+
+
+def test_a_packed_row_with_every_option_equals_the_reference():
+    assert examined("b1-l150-h2-n64-bf16-slow-Dp-z-bias-softplus-limit-init-packed-sliced", 1).element_share > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "sms"),
+    [
+        ("b5-l600-h2-n64-bf16-slow-D-init-packed-int64", 4),
+        ("b2-l200-h2-p80-n72-bf16-slow-Dp-init-dt32-narrow", 3),
+        ("b1-l400-h1-p128-n256-bf16-slow-D-z-init-packed", 8),
+        ("b1-l200-h1-p128-n256-bf16-slow-spikes-init", 1),
+        ("b2-l9-h2-p8-n8-bf16-slow-D-z-init-strided-misaligned", 2),
+        ("b1-l200-h2-n128-bf16-slow-negative-z-init", 1),
+        ("b2-l100-h2-n64-bf16-slow-faint-init-expanded", 1),
+        ("b1-l200-h1-n64-bf16-extreme-idle-init-packed-seqs60-falling", 1),
+        ("b1-l300-h1-n128-fp16-none-big-z-init", 3),
+        ("b1-l300-h1-p128-n256-fp16-none-bigstep", 8),
+        ("b1-l200-h1-n64-fp16-none-biggate-z", 1),
+        ("prefill-r7-l150-h4-g2-p24-n24-fp16-slow-Dp-z-big-stateless-fresh-padded-empty-int64", 3),
+        ("prefill-r2-l900-h1-n64-bf16-slow-statefp16-limit-given-checkpoints", 8),
+        (f"prefill-r12-l100-h2-n64-bf16-slow-{SERVED}-checkpoints", 2),
+    ],
+)
+def test_it_equals_the_reference(name, sms):
+    assert examined(name, sms).element_share > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", ["b1-l500-h1-n64-bf16-slow-D-init-packed", f"prefill-r3-l200-h1-n64-bf16-slow-{SERVED}"]
+)
+def test_no_sequence_changes_a_bit_of_another(name):
+    assert "isolation" in examined(name, 4, Depth.SAME_SHAPE).held
+
+
+@pytest.mark.slow
+def test_a_cut_request_overwrites_its_slot_last_even_if_one_block_runs_at_a_time():
+    for resident in (1, 6):
+        assert examined("prefill-r2-l1700-h1-p16-n16-bf16-none-statebf16-D-indexed", 6, resident=resident).element_share
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "sms"),
+    [("b3-l300-h2-n128-bf16-slow-D-init", 2), ("b1-l600-h2-n64-bf16-slow-D-init", 4), ("b1-l600-h1-n64-fp16-slow", 4)],
+)
+def test_every_configuration_and_plan_gives_the_same_bits_with_one_block_at_a_time(name, sms, monkeypatch):
+    case, results = registry.parse_case(name), []
+    shape, inputs = shape_of(case), registry.load("scan").make_inputs(case, CPU)
+    with emulated(sms, resident=1) as gpu:
+        for option in (
+            each for config in policy.configs(shape) for each in policy.estimates(shape, config, False, gpu)
+        ):
+            monkeypatch.setattr(policy, "chosen", lambda *_, option=option: option)
+            results.append(mambatile.mamba_chunk_scan_combined(**inputs))
+    assert len(results) >= 4
+    assert all(storage.same_bits(each, results[0]) for each in results)
