@@ -30,12 +30,13 @@ def record(case: NamedCase, backend: str, gpu: Gpu, launches: list[Launch]) -> N
 
 def runs_on_cute(case: NamedCase, gpu: Gpu) -> bool:
     """Return whether `auto` takes the Hopper kernel for a case on this machine."""
-    return has_hopper_kernel() and _launches_cute(case, gpu)
+    return has_hopper_kernel() and bool(cute_kernels(case, gpu))
 
 
 @cache
-def _launches_cute(case: NamedCase, gpu: Gpu) -> bool:
+def cute_kernels(case: NamedCase, gpu: Gpu) -> list[CuteKernel]:
+    """Return those that `auto` launches for a case where CuTe DSL can run."""
     launches: list[Launch] = []
     with suppress(Exception):  # the check itself meets this again, and reports it
         record(case, "auto", gpu, launches)
-    return any(isinstance(each.kernel, CuteKernel) for each in launches)
+    return [each.kernel for each in launches if isinstance(each.kernel, CuteKernel)]
