@@ -65,12 +65,14 @@ def read_graph(driver: Any, graph: Any) -> dict[str, Usage]:
 
 
 def short_name(name: str) -> str:
-    """Without cuTile's signature, or C++'s namespaces and arguments, whether or not those are mangled."""
+    """Without cuTile's or CuTe DSL's signature, or C++'s namespaces and arguments, mangled or not."""
     if mangled := re.match(r"_ZN?L?(?=\d)", name):
         rest = name[mangled.end() :]
         while size := re.match(r"\d+", rest):
             end = size.end() + int(size[0])
             name, rest = rest[size.end() : end], rest[end:]
         return name
+    if in_cute := re.match(r"kernel_cutlass_(\w+?)_(?:cutlass|tensor)", name):
+        return in_cute[1]
     plain = re.split(r"_Kt\d|[<(]", name.replace("(anonymous namespace)::", ""))[0]
     return plain.removeprefix("void ").rpartition("::")[2].strip() or name

@@ -60,6 +60,7 @@ def test_versus_lists_the_kernels_whose_resources_changed():
     ("name", "short"),
     [
         ("compute_out_Kt1_A4bf16_1v4l0", "compute_out"),
+        ("kernel_cutlass_hopper_walk_cutlasscuteatomCopyAtomobjectattensor00000o6411101_0", "hopper_walk"),
         ("_chunk_scan_fwd_kernel", "_chunk_scan_fwd_kernel"),
         ("void at::native::(anonymous namespace)::fill_kernel<4, float>(int, float)", "fill_kernel"),
         ("_ZN2at6native11fill_kernelILi4EfEEviT0_", "fill_kernel"),
