@@ -89,9 +89,9 @@ dispatch = Dispatcher(
     "bool dt_softplus, float[] dt_limit, Tensor(b!)? out, Tensor? initial_states",
     PrefillProblem,
     [
+        on_cute(_cute),
         Backend[PrefillProblem]("cutile", lambda problem: _cutile().forward(problem), unavailable=cutile_obstacle),
         Backend(TORCH, torch_backend.forward),
-        on_cute(_cute),
     ],
     _fake,
 )

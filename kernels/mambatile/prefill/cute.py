@@ -27,6 +27,11 @@ def unsupported(problem: PrefillProblem) -> str | None:
     return None
 
 
+def yields(problem: PrefillProblem) -> bool:
+    """Return whether `auto` takes cuTile for this call on Hopper."""
+    return bool(unsupported(problem))
+
+
 def forward(problem: PrefillProblem) -> Tensor:
     x, out, pool, given = problem.x, problem.out, problem.states, problem.initial_states
     y = out if out is not None and backend.is_aligned(out, backend.ALIGNMENT) else x.new_empty(x.shape)

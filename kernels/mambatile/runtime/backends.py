@@ -29,7 +29,7 @@ class BackendUnavailableError(RuntimeError):
 
 
 class FallbackWarning(UserWarning):
-    """`auto` served a CUDA tensor with PyTorch instead of the cuTile kernels."""
+    """`auto` served a CUDA tensor with a slower backend, because the faster one cannot run."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,7 @@ class Backend(Generic[P]):
     backward: Callable[[P, Sequence[Any], Sequence[int]], list[Tensor]] | None = None
     unavailable: Callable[[torch.device], str | None] = lambda device: None
     unsupported: Callable[[P], str | None] | None = None
+    yields: Callable[[P], bool] | None = None  # whether `auto` passes it over for a later one, without a word
 
 
 def backend(name: str) -> AbstractContextManager[None]:
@@ -58,6 +59,8 @@ def choose(backends: Mapping[str, Backend[P]], problem: P, device: torch.device,
     """
     name, declined = _asked_for(), None
     for each in backends.values() if name == "auto" else (backends.get(name) or backends["cutile"],):
+        if name == "auto" and each.yields and each.yields(problem):
+            continue
         obstacle = each.unavailable(device)
         reason = (
             obstacle or (each.unsupported and each.unsupported(problem)) or (only_torch if each.name != TORCH else None)
@@ -68,9 +71,10 @@ def choose(backends: Mapping[str, Backend[P]], problem: P, device: torch.device,
             error = BackendUnavailableError if obstacle else NotImplementedError
             raise error(f'The backend "{name}" cannot serve this call: {reason} The backend "torch" can.')
         declined = reason
-    if declined and each.name == TORCH and device.type == "cuda" and declined not in _warned:
+    if declined and device.type == "cuda" and declined not in _warned:
         _warned.add(declined)
-        warnings.warn(f"mambatile is using its slow PyTorch backend: {declined}", FallbackWarning, stacklevel=4)
+        used = "its slow PyTorch backend" if each.name == TORCH else "cuTile, and not its faster Hopper kernel"
+        warnings.warn(f"mambatile is using {used}: {declined}", FallbackWarning, stacklevel=4)
     return each
 
 
@@ -108,12 +112,18 @@ def cute_obstacle(device: torch.device) -> str | None:
 
 
 def on_cute(load: Callable[[], Any], backward: Callable[..., list[Tensor]] | None = None) -> Backend[Any]:
-    """Return the backend `cute`. `load` imports its module, which has `forward` and `unsupported`."""
+    """Return the backend `cute`. `load` imports its module, which has `forward`, `unsupported` and `yields`."""
+
+    def yields(problem: Any) -> bool:
+        device = problem.x.device
+        if device.type == "cpu" or cutile_obstacle(device) or gpu_of(device).arch != cute_toolchain.ARCH:
+            return True
+        return bool(load().yields(problem))
 
     def unsupported(problem: Any) -> str | None:
         return cast("str | None", load().unsupported(problem))
 
-    return Backend("cute", lambda problem: load().forward(problem), backward, cute_obstacle, unsupported)
+    return Backend("cute", lambda problem: load().forward(problem), backward, cute_obstacle, unsupported, yields)
 
 
 def gpu_obstacle(device: torch.device) -> toolchain.SetupFault | None:

@@ -78,12 +78,12 @@ def _on_cutile(name: str) -> Backend[ScanProblem]:
     return Backend(name, partial(_forward, name), _backward, cutile_obstacle)
 
 
-# `torch` accepts every call, so `auto` never gets to those after it.
+# `torch` accepts every call, so `auto` never gets to the two after it.
 BACKENDS = [
+    on_cute(_cute, _backward),
     _on_cutile("cutile"),
     Backend(TORCH, torch_backend.forward),
     *map(_on_cutile, ("three-kernel", "fused")),
-    on_cute(_cute, _backward),
 ]
 dispatch = Dispatcher(
     "mamba_chunk_scan_combined", ARGUMENTS, ScanProblem, BACKENDS, _fake, Derivative(results=3), _three

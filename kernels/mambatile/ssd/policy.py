@@ -51,6 +51,12 @@ def choices(shape: Shape, gpu: Gpu) -> list[AnyConfig]:
     return list(dict.fromkeys(found))
 
 
+def time_on_hopper(shape: Shape, gpu: Gpu) -> float:
+    """Return the microseconds that `cutile` is expected to take in 16 bits, for a dstate of up to 256."""
+    time = fused_policy.best(shape, gpu).time
+    return time if shape.dstate <= 128 else min(time, _three_kernel_time(shape, gpu))
+
+
 def _three_kernel_time(shape: Shape, gpu: Gpu) -> float:
     """For dstate 256 on an H100, in the microseconds and chunks of `fused.policy`."""
     chunks = cdiv(shape.length, L)

@@ -38,6 +38,10 @@ def fixed(config: AnyConfig) -> AbstractContextManager[None]:
     return setting(_fixed, config)
 
 
+def is_fixed() -> bool:
+    return _fixed.get() is not None
+
+
 def config_for(name: str, shape: Shape, gpu: Gpu, device: torch.device) -> AnyConfig:
     config = _fixed.get()
     if config and name in ("cutile", "fused" if isinstance(config, fused.Config) else "three-kernel"):

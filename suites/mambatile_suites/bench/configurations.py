@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from mambatile.runtime.cute.toolchain import PREFIX
 from mambatile.runtime.launch import Gpu
 from mambatile.runtime.tuning import choice, records
 from mambatile.runtime.tuning.space import Configuration, Family, Space
@@ -59,6 +60,15 @@ class Sources:
         if has_autotuner:
             return Entry(impl, case, None, OWN_AUTOTUNER)
         raise UnavailableError(f"not tuned for this GPU and shape. Run: mambatile tune --impl {impl} --grid GRID")
+
+    def ran_on_cute(self, impl: str, case: NamedCase) -> bool:
+        """Return whether the baseline timed the Hopper kernel, against which cuTile's time would say nothing."""
+        stored = [
+            e.details
+            for e in (self.baseline.measurements if self.baseline else [])
+            if (e.impl, e.case) == (impl, case.name)
+        ]
+        return any(PREFIX in name for each in stored for name in (*each.kernel_usage, *each.kernel_seconds))
 
     def _other_compilers(self, impl: str) -> str:
         """Return the versions that compiled a peer in the baseline, where they are not the present ones."""

@@ -5,9 +5,10 @@ from pathlib import Path
 
 import torch
 
+from mambatile.runtime.backends import cute_obstacle
 from mambatile.runtime.launch import gpu_of
 from mambatile_suites.bench import nvml
-from mambatile_suites.bench.configurations import OWN_AUTOTUNER, Sources
+from mambatile_suites.bench.configurations import OWN_AUTOTUNER, POLICY, Sources
 from mambatile_suites.bench.job import BenchRequest, Entry, Job
 from mambatile_suites.bench.measure import skip_for
 from mambatile_suites.bench.sources import current_commit, source_digest
@@ -16,7 +17,7 @@ from mambatile_suites.core import registry, selection
 from mambatile_suites.core.case import NamedCase
 from mambatile_suites.core.errors import is_refusal
 from mambatile_suites.core.grids import workload
-from mambatile_suites.core.implementation import UnavailableError
+from mambatile_suites.core.implementation import OURS, UnavailableError
 from mambatile_suites.core.registry import operator_of, resolve_for_timing
 from mambatile_suites.gate.baselines import Baseline, gpu_folder, search_path
 from mambatile_suites.gate.model import Header, Skip, Stack
@@ -62,6 +63,12 @@ def _entry(
         found = resolve_for_timing(impl, device, operator_of(case).name, declared if gated else "")
         if (registry.is_users(impl) or (declared and gated)) and not found.supports.allows(case):
             return Skip(impl, case.name, "unsupported", "It is outside what the implementation declares.")
+        if sources and impl == OURS and sources.ran_on_cute(impl, case) and (reason := cute_obstacle(device)):
+            return Skip(
+                impl, case.name, "unavailable", f"The baseline ran the Hopper kernel, which cannot run: {reason}"
+            )
+        if sources and found.outside_space and found.outside_space(case, sources.gpu):
+            return Entry(impl, case, None, POLICY)
         space = sources and space_of(found, operator_of(case).name)
         if sources and space:
             return sources.entry(impl, space, case, bool(found.autotuner))

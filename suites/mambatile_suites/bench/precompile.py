@@ -10,15 +10,17 @@ from pathlib import Path
 
 import torch
 
+from mambatile.runtime.cute.kernels import CuteKernel, launcher
 from mambatile.runtime.launch import gpu_of
 from mambatile.runtime.tuning import records
 from mambatile.runtime.tuning.search import TIMEOUT, default_workers
 from mambatile.runtime.workers import Pool, Worker
 from mambatile_suites.bench import measure
-from mambatile_suites.bench.configurations import OWN_AUTOTUNER
+from mambatile_suites.bench.configurations import OWN_AUTOTUNER, POLICY
 from mambatile_suites.bench.job import Entry
 from mambatile_suites.bench.spaces import KEYWORDS
 from mambatile_suites.core.progress import Progress
+from mambatile_suites.core.recording import cute_kernels
 from mambatile_suites.core.registry import operator_of, resolve
 
 FEWEST = 3  # for fewer, starting workers would take longer
@@ -39,7 +41,12 @@ def compile_tasks(entries: list[Entry], device: torch.device) -> list[Callable[[
     for entry in entries:
         tuning = operator_of(entry.case).tuning
         is_plain = not entry.configuration and entry.source != OWN_AUTOTUNER
-        if not tuning or is_plain or KEYWORDS in (entry.configuration or {}):  # with no probe, the call itself compiles
+        if is_plain and entry.source == POLICY:  # the Hopper kernel alone, which needs no inputs to compile
+            kernels = cute_kernels(entry.case, gpu_of(device))
+            wanted |= {_mark([repr(each)]): partial(_compile_cute, each) for each in kernels}
+        elif (
+            not tuning or is_plain or KEYWORDS in (entry.configuration or {})
+        ):  # with no probe, the call itself compiles
             key = [entry.impl, entry.case.name, entry.configuration, torch.__version__, device.type]
             wanted[_mark(key)] = partial(measure.call_once, entry, device)
         elif entry.configuration and (space := resolve(entry.impl, device, entry.operator).space):
@@ -49,6 +56,10 @@ def compile_tasks(entries: list[Entry], device: torch.device) -> list[Callable[[
             wanted[mark] = partial(measure.call_once, replace(entry, case=small), device)
     # In the order of their digests: neighbouring entries share kernels, which two workers would compile twice.
     return [partial(_compile, call=wanted[mark], mark=mark) for mark in sorted(wanted) if not mark.exists()]
+
+
+def _compile_cute(kernel: CuteKernel) -> None:
+    launcher(kernel)
 
 
 def _compile(worker: Worker, call: Callable[[], object], mark: Path) -> None:

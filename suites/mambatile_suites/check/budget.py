@@ -17,10 +17,10 @@ from mambatile_suites.check.plan import Visit
 from mambatile_suites.check.subject import Subject
 from mambatile_suites.core import registry
 from mambatile_suites.core.case import NamedCase
-from mambatile_suites.core.implementation import BACKENDS, OURS, TORCH
+from mambatile_suites.core.implementation import BACKENDS, CUTE, CUTILE, OURS, TORCH
 from mambatile_suites.core.recording import record
 
-KERNEL_BUDGET = 780  # over all operators and backends
+KERNEL_BUDGET = 830  # over all operators and backends
 FIRST_DRAWS = 4
 LEAST_CALLS = 3
 TRITON_CASES = 4  # for each operator
@@ -56,7 +56,7 @@ class _Candidates:
     def share_used(self) -> float:
         """A subject's share goes by its fixed cases and the kernels of one call. One kind of kernels gets half."""
         weight = max(sum(not visit.optional for visit in self.needs), self._least_weight)
-        return sum(self.chosen.values()) / max(weight * (2 if self.subject.impl == OURS else 1), 1)
+        return sum(self.chosen.values()) / max(weight * (2 if self.subject.impl in (OURS, CUTILE) else 1), 1)
 
     @cached_property
     def _least_weight(self) -> int:
@@ -82,8 +82,8 @@ def within_budget(
 ) -> dict[Subject, list[Visit]]:
     """Choose from each plan.
 
-    `mambatile` gets the kept and the large cases. Then whoever has used least of its share takes its next case, if that
-    fits. A case that needs no new kernel always does.
+    `mambatile` gets the kept and the large cases, and the Hopper kernel those that reach its configurations. Then
+    whoever has used least of its share takes its next case, if that fits. A case that needs no new kernel always does.
     """
     compiled: set[Hashable] = set()
     everyone = [
@@ -93,6 +93,9 @@ def within_budget(
     ]
     for each in (each for each in everyone if each.subject.impl == OURS):
         for visit in (visit for visit in each.needs if visit.memory or visit.case in kept):
+            each.take(visit)
+    for each in (each for each in everyone if each.subject.impl == CUTE):
+        for visit in (visit for visit in each.needs if not visit.optional):
             each.take(visit)
     queues = {index: each.by_value() for index, each in enumerate(everyone)}
     while queues:

@@ -237,4 +237,11 @@ def _defaults(device: torch.device, notes: list[str]) -> list[str]:
             raise
         notes.append("The cuTile kernels were not checked: cuTile has no wheel for this platform.")
         return [TORCH]
-    return [name for name in BACKENDS if name != CUTE]
+    try:
+        resolve(CUTE, device)
+    except UnavailableError as error:
+        notes.append(
+            f"The Hopper kernel was not checked: {error}" + " The compile check compiles it." * (device.type == "cpu")
+        )
+        return [name for name in BACKENDS if name != CUTE]
+    return list(BACKENDS)

@@ -25,9 +25,10 @@ Function = Callable[..., Any]
 OURS, TORCH = "mambatile", "mambatile-torch"
 CUTE, CUTILE, THREE_KERNEL, FUSED = (f"{OURS}-{name}" for name in ("cute", "cutile", "three-kernel", "fused"))
 BACKENDS = {
-    OURS: "cutile",
+    OURS: "auto",
     **{name: name.removeprefix(f"{OURS}-") for name in (CUTE, CUTILE, THREE_KERNEL, FUSED, TORCH)},
 }
+EITHER = "CuTe DSL or cuTile"
 
 
 class UnavailableError(CannotJudgeError):
@@ -95,6 +96,8 @@ class Implementation:
     # Whether `mambatile` runs the same kernels on a case. With this, a default check takes it on the other cases.
     repeats_ours: Callable[[Any, Gpu], bool] | None = None
     cases: Sequence[Any] = ()  # that it gets besides its operator's
+    hopper_label: str = ""  # what really runs where our Hopper kernel can
+    outside_space: Callable[[Any, Gpu], bool] | None = None  # whether a case runs kernels that its space does not tune
     known_faults: Sequence[KnownFault] = ()
     variant: str = ""  # what `how` ends in
     on_cpu: bool = False  # set by `registry.resolve`
@@ -105,7 +108,8 @@ class Implementation:
 
     @property
     def how(self) -> str:
-        return self.label + ", interpreted" * self.interpreted + self.variant
+        label = self.hopper_label if self.hopper_label and not self.on_cpu and has_hopper_kernel() else self.label
+        return label + ", interpreted" * self.interpreted + self.variant
 
     @property
     def space(self) -> Space | None:
@@ -125,6 +129,15 @@ class Implementation:
 def cutile_absence(device: torch.device) -> str | None:
     problem = toolchain.obstacle(gpu_of(device).arch) if device.type == "cuda" else toolchain.cutile_problem()
     return str(problem) if problem else None
+
+
+def has_hopper_kernel() -> bool:
+    return torch.cuda.is_available() and not cute_obstacle(torch.device("cuda"))
+
+
+def on_backend(name: str) -> AbstractContextManager[None]:
+    """As `mambatile.backend`, but `auto` cannot fall back to PyTorch: without the Hopper kernel it is `cutile`."""
+    return mambatile.backend("cutile" if name == "auto" and not has_hopper_kernel() else name)
 
 
 def of_ours(name: str, function: Function, label: str, **more: Any) -> Implementation:
@@ -175,7 +188,7 @@ def recognise(faults: Sequence[KnownFault], case: Any, message: str) -> KnownFau
 
 @contextmanager
 def _on_backend(name: str, function: Function) -> Iterator[Function]:
-    with mambatile.backend(name):
+    with on_backend(name):
         yield function
 
 

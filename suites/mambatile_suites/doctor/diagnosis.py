@@ -142,7 +142,7 @@ def _cutile(worker: Worker, torch: Finding) -> Finding:
 
 
 def _cute(worker: Worker, torch: Finding, has_hopper: bool) -> Finding:
-    """Only the backend `cute` needs it."""
+    """Only a Hopper GPU needs it, and there cuTile stands in at a loss of speed."""
     problem, log = cute.install_problem(), None
     if not problem and torch.state == "problem":
         return Finding("CuTe DSL", "not run", "It was not imported, because of torch.")
@@ -153,7 +153,7 @@ def _cute(worker: Worker, torch: Finding, has_hopper: bool) -> Finding:
         problem, log = cute.import_failure(error.reason), error.log
     if not problem:
         return Finding("CuTe DSL", "ok", cute.builds()[cute.DSL])
-    if has_hopper and sys.platform == "linux" and os.environ.get(probes.BACKEND, "") == "cute":
+    if has_hopper and sys.platform == "linux" and os.environ.get(probes.BACKEND, "") in ("", "auto", "cute"):
         return _failed("CuTe DSL", problem, log)
     return Finding("CuTe DSL", "note", f"{problem.cause} Only the Hopper kernel needs it.", problem.fix, log)
 

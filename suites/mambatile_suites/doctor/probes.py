@@ -66,10 +66,8 @@ def probe_backend(device_name: str) -> tuple[str | None, str]:
 
     device = torch.device(device_name)
     # As an operator has them, with nothing to compute.
-    backends = {
-        name: Backend(name, id, unavailable=cutile_obstacle) for name in NAMES if name not in ("auto", "cute", TORCH)
-    }
-    backends |= {TORCH: Backend(TORCH, id), "cute": Backend("cute", id, unavailable=cute_obstacle)}
+    backends = {name: Backend(name, id, unavailable=cutile_obstacle) for name in NAMES if name not in ("auto", TORCH)}
+    backends |= {"cute": Backend("cute", id, unavailable=cute_obstacle), TORCH: Backend(TORCH, id)}
     try:
         with warnings.catch_warnings(action="ignore", category=FallbackWarning):
             backend = choose(backends, None, device, None).name
@@ -79,6 +77,8 @@ def probe_backend(device_name: str) -> tuple[str | None, str]:
         return backend, f"{BACKEND} is {os.environ[BACKEND]}."
     if device.type != "cuda":
         return backend, "cuTile needs a GPU."
+    if backend == "cute":
+        return backend, "It takes the scan and prefill in 16 bits wherever it is the faster, and cuTile takes the rest."
     problem = gpu_obstacle(device)
     return backend, f"It is the fallback. {problem.cause}" if problem else "cuTile can run on this GPU."
 

@@ -4,11 +4,14 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
+import torch
 from toy_space import ToySpace, step
 
 from mambatile.runtime.launch import Gpu
 from mambatile.runtime.tuning import records
+from mambatile_suites.bench import plan
 from mambatile_suites.bench.configurations import OWN_AUTOTUNER, POLICY, RECORD, Sources
+from mambatile_suites.core import implementation
 from mambatile_suites.core.implementation import UnavailableError
 from mambatile_suites.gate.model import Component, Stack
 from mambatile_suites.operators.scan.case import Case
@@ -89,3 +92,14 @@ def test_no_peer_is_timed_untuned():
     assert chosen(PEER, impl="mamba_ssm") == (None, OWN_AUTOTUNER)
     with pytest.raises(UnavailableError, match="mambatile tune --impl tilegym"):
         chosen(PEER, impl="tilegym")
+
+
+@pytest.mark.parametrize(("kernel", "kind"), [("kernel_cutlass_hopper_walk_0", "unavailable"), ("walk", None)])
+def test_without_cute_dsl_a_case_whose_baseline_ran_it_is_not_timed_on_cutile(monkeypatch, kernel, kind):
+    pytest.importorskip("cuda.tile")
+    base, cuda = baseline(None, POLICY, "mambatile"), torch.device("cuda")
+    vars(base.measurements[0].details).update(kernel_usage={kernel: None}, kernel_seconds={})
+    monkeypatch.setattr(implementation, "cutile_absence", lambda device: None)
+    monkeypatch.setattr(plan, "cute_obstacle", lambda device: "CuTe DSL is not installed.")
+    found = plan._entry("mambatile", CASE, cuda, Sources(GPU, with_triton("3.7.1"), base, [], False), True, "")
+    assert getattr(found, "kind", None) == kind

@@ -1,5 +1,6 @@
 """What a default run checks: the same cases on any machine, and on a GPU within a number of kernels."""
 
+import sys
 import time
 from collections import Counter
 from dataclasses import replace
@@ -9,7 +10,6 @@ import pytest
 import torch
 
 from mambatile.runtime.launch import Gpu
-from mambatile.runtime.toolchain import cutile_has_wheel
 from mambatile.runtime.workers import Pool
 from mambatile_suites.check import subject, suite
 from mambatile_suites.check.budget import KERNEL_BUDGET, kernels_of, within_budget
@@ -18,9 +18,10 @@ from mambatile_suites.check.examine import Depth, Examination
 from mambatile_suites.check.isolation import Session
 from mambatile_suites.check.plan import CASE_BUDGET, default_draws
 from mambatile_suites.check.subject import Subject
-from mambatile_suites.core import implementation, registry
+from mambatile_suites.core import implementation, recording, registry
 from mambatile_suites.core.kept import REGRESSIONS, read_kept
 from mambatile_suites.core.status import Status
+from mambatile_suites.operators.scan.implementations import CUTE_CASES
 
 H100, KEPT = Gpu("H100", 90, 132), read_kept(REGRESSIONS)
 
@@ -49,10 +50,12 @@ def test_the_operators_share_one_budget_of_cases():
 
 @pytest.fixture(scope="module")
 def entrants():
-    if not cutile_has_wheel():
-        pytest.skip("needs cuTile")
+    if sys.platform != "linux":
+        pytest.skip("needs cuTile and CuTe DSL")
     with (
         mock.patch.object(implementation, "cutile_absence", return_value=None),
+        mock.patch.object(implementation, "cute_obstacle", return_value=None),
+        mock.patch.object(recording, "has_hopper_kernel", return_value=True),
         mock.patch.object(subject, "gpu_of", return_value=H100),
         mock.patch("mambatile_suites.check.entrants.gpu_of"),
         mock.patch("mambatile_suites.check.entrants._apply_budget"),
@@ -71,13 +74,16 @@ def chosen(plans):
     return within_budget(plans, KEPT, H100)
 
 
-def test_each_case_of_the_scan_runs_on_both_kinds_of_kernels_and_on_neither_twice(plans):
-    pinned = [Subject("mambatile-fused"), Subject("mambatile-three-kernel")]
+def test_each_case_of_the_scan_runs_on_both_kinds_of_cutile_kernels_and_on_neither_twice(plans):
     for visit in plans[Subject("mambatile")]:
-        [other] = [each for each in pinned if visit in plans[each]]
-        [same] = set(pinned) - {other}
-        kernels = kernels_of(Subject("mambatile"), visit.case, H100)
-        assert kernels_of(same, visit.case, H100) == kernels != kernels_of(other, visit.case, H100)
+        ours = kernels_of(Subject("mambatile"), visit.case, H100)
+        for pinned in (Subject("mambatile-fused"), Subject("mambatile-three-kernel")):
+            assert (visit in plans[pinned]) == (kernels_of(pinned, visit.case, H100) != ours)
+
+
+def test_the_main_job_checks_every_configuration_of_the_hopper_kernel_and_prefill_on_cutile_too(chosen):
+    assert {visit.case for visit in chosen[Subject("mambatile-cute")]} >= {*CUTE_CASES}
+    assert Subject("mambatile-cutile", "prefill") in chosen
 
 
 def test_scheduling_loses_no_case_and_lets_no_two_of_the_largest_wait_for_each_other(entrants, plans):
@@ -94,7 +100,7 @@ def test_the_main_job_fills_its_budget_of_kernels_and_stays_within_it(chosen):
     compiling = {each: visits for each, visits in chosen.items() if each.impl != "mambatile-torch"}
     kernels = [kernels_of(each, visit.case, H100) for each, visits in compiling.items() for visit in visits]
     assert KERNEL_BUDGET - 5 <= len(frozenset().union(*kernels)) <= KERNEL_BUDGET
-    assert all(len(visits) >= 10 for visits in chosen.values())
+    assert not {each: len(visits) for each, visits in chosen.items() if len(visits) < 10}
 
 
 def test_every_operator_keeps_its_large_and_kept_cases_some_draws_and_triton(plans, chosen):

@@ -170,7 +170,7 @@ def test_a_small_kernel_with_one_wrong_result_is_refused(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("has_hopper", "backend", "state"), [(True, "cute", "problem"), (True, "", "note"), (False, "", "note")]
+    ("has_hopper", "backend", "state"), [(True, "", "problem"), (True, "cutile", "note"), (False, "", "note")]
 )
 def test_a_missing_cute_dsl_is_a_problem_only_where_it_would_run(monkeypatch, has_hopper, backend, state):
     monkeypatch.setattr(diagnosis.cute, "builds", dict)

@@ -1,7 +1,9 @@
-"""The backend `cute` on the host: what it takes, and its compiled kernels."""
+"""The backend `cute` on the host: what it takes, when `auto` takes it, and its compiled kernels."""
 
 import sys
+import warnings
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ from mambatile.runtime import backends
 from mambatile.runtime.cute import kernels, toolchain
 from mambatile.runtime.cute.kernels import CuteKernel
 from mambatile.runtime.launch import Gpu
+from mambatile.runtime.setup_fault import SetupFault
 from mambatile.ssd.cute import policy
 from mambatile.ssd.cute.config import DSTATE_TILES, Config
 from mambatile.ssd.problem import Shape
@@ -56,15 +59,19 @@ def on_cute(launches):
         ("prefill-r4-l4096-h80-n128-bf16-strided", "states has the strides"),
     ],
 )
-def test_it_declines_with_a_reason(name, reason):
+def test_it_declines_with_a_reason_and_auto_then_takes_cutile(name, reason):
     with pytest.raises(NotImplementedError, match=reason):
         launches_of(name, "cute")
+    found = launches_of(name)
+    assert found
+    assert not on_cute(found)
 
 
-def test_it_runs_only_by_name_and_only_on_hopper():
-    assert [each.kernel.name for each in launches_of(MODEL, "cute")] == ["hopper_walk"]
-    assert on_cute(launches_of("layer-b4-l4096-h80-n128-bf16-norm", "cute"))
-    assert not on_cute(launches_of(MODEL))
+def test_auto_takes_it_for_a_model_on_hopper_alone_and_cutile_never_does():
+    assert [each.kernel.name for each in launches_of(MODEL)] == ["hopper_walk"]
+    assert on_cute(launches_of("layer-b4-l4096-h80-n128-bf16-norm"))
+    assert not on_cute(launches_of(MODEL, "cutile"))
+    assert not on_cute(launches_of(MODEL, gpu=Gpu("B200", 100, 148)))
     with pytest.raises(backends.BackendUnavailableError, match="this GPU is sm_100"):
         launches_of(MODEL, "cute", Gpu("B200", 100, 148))
 
@@ -78,11 +85,37 @@ def test_slices_of_a_projection_are_not_copied(layout, copied):
     ]
 
 
+def test_auto_takes_cutile_for_one_head_of_a_very_long_row():
+    assert not on_cute(launches_of("b1-l262144-h1-n128-bf16"))
+
+
+def test_the_backend_of_a_request_does_not_depend_on_its_batch():
+    for heads in (1, 8, 16, 128):
+        sizes = ((1, 1), (1, 65536), (300, 400), (9, 9000))
+        assert len({bool(on_cute(launches_of(f"prefill-r{r}-l{n}-h{heads}-n128-bf16"))) for r, n in sizes}) == 1
+
+
 def test_it_has_no_interpreter():
     inputs = registry.load("scan").make_inputs(registry.parse_case("b1-l8-h1-n64-bf16"), torch.device("cpu"))
     refused = pytest.raises(backends.BackendUnavailableError, match="no interpreter")
     with mambatile_reference.interpret(), mambatile.backend("cute"), refused:
         mambatile.mamba_chunk_scan_combined(**inputs)
+
+
+def test_without_cute_dsl_auto_says_once_why_it_uses_cutile(monkeypatch):
+    monkeypatch.setattr(toolchain, "obstacle", lambda: SetupFault("CuTe DSL is not installed.", "pip install it"))
+    monkeypatch.setattr(backends, "cutile_obstacle", lambda device: None)
+    monkeypatch.setattr(backends, "gpu_of", lambda device: H100)
+    monkeypatch.setattr(backends, "_warned", set())
+    module = SimpleNamespace(yields=lambda problem: False)
+    offered = {"cute": backends.on_cute(lambda: module), "cutile": backends.Backend("cutile", id)}
+    problem = SimpleNamespace(x=SimpleNamespace(device=torch.device("cuda")))
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        assert [backends.choose(offered, problem, problem.x.device, None).name for _ in range(2)] == ["cutile"] * 2
+    assert [str(each.message) for each in caught] == [
+        "mambatile is using cuTile, and not its faster Hopper kernel: "
+        "CuTe DSL is not installed. To fix it: pip install it"
+    ]
 
 
 @pytest.mark.parametrize("sms", [114, 132])

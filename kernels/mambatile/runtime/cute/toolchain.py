@@ -1,4 +1,4 @@
-"""Why CuTe DSL cannot compile our Hopper kernels: one diagnosis for `doctor` and for errors."""
+"""Why CuTe DSL cannot compile our Hopper kernels: one diagnosis for `doctor`, the notice of `auto` and errors."""
 
 import sys
 from functools import cache

@@ -1,6 +1,6 @@
 """What a call of the `cute` backend does on the host."""
 
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple, Protocol
 
 import torch
@@ -8,7 +8,9 @@ from torch import Tensor
 
 from mambatile.runtime import launch
 from mambatile.runtime.cute.kernels import CuteKernel
-from mambatile.runtime.launch import Launch
+from mambatile.runtime.launch import Gpu, Launch
+from mambatile.ssd import policy as cutile_policy
+from mambatile.ssd import space
 from mambatile.ssd.cute import policy
 from mambatile.ssd.cute.call import NO_ARRAY, array_of
 from mambatile.ssd.cute.config import Config
@@ -52,6 +54,18 @@ def unsupported_operands(problem: Options) -> str | None:
     if problem.z is not None and problem.z.dtype != problem.shape.dtype:
         return f"z is {problem.z.dtype}, and its kernel takes a z of the matmuls' dtype."
     return policy.unsupported(problem.shape)
+
+
+def yields(problem: ScanProblem) -> bool:
+    """Return whether `auto` takes cuTile for this call on Hopper."""
+    if unsupported(problem) or problem.is_empty or space.is_fixed():
+        return True
+    return _is_slower(problem.shape, problem.seq_idx is not None, launch.gpu_of(problem.x.device))
+
+
+@lru_cache(maxsize=4096)
+def _is_slower(shape: Shape, is_packed: bool, gpu: Gpu) -> bool:
+    return policy.chosen(shape, is_packed, gpu).time > cutile_policy.time_on_hopper(shape, gpu)
 
 
 def forward(problem: ScanProblem) -> Result:

@@ -5,13 +5,13 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-import mambatile
 from mambatile import mamba_split_conv1d_scan_combined
 from mambatile.runtime.tuning.choice import policies_only
 from mambatile_reference.peers import CAUSAL_CONV1D, MAMBA_SSM, mamba, mamba_serving
 from mambatile_suites.core.coverage import Coverage
 from mambatile_suites.core.implementation import (
     CUTILE,
+    EITHER,
     OURS,
     TORCH,
     Autotuner,
@@ -20,6 +20,7 @@ from mambatile_suites.core.implementation import (
     Language,
     Role,
     of_ours,
+    on_backend,
 )
 from mambatile_suites.core.isolation import ISOLATION, by_seq_idx, first_of
 from mambatile_suites.core.operator import Operator, Tuning
@@ -32,9 +33,9 @@ GRID = [f"b4-l4096-{heads}-n128-bf16-norm{words}" for heads in ("h80", "h128-g8"
 
 
 @contextmanager
-def _on_policies() -> Iterator[Function]:
+def _on_policies(backend: str) -> Iterator[Function]:
     """The layer has no tuning space of its own, so a benchmark could not say which of the scan's records it ran."""
-    with mambatile.backend("cutile"), policies_only():
+    with on_backend(backend), policies_only():
         yield mamba_split_conv1d_scan_combined
 
 
@@ -53,7 +54,8 @@ def _implementations(gradients: bool) -> list[Implementation]:
         **dict.fromkeys(("heads", "headdim", "dstate"), range(8, 2**16, 8)),  # type: ignore[arg-type]
     )
     return [
-        *(Implementation(name, "cuTile", _on_policies, language=Language.CUTILE) for name in (OURS, CUTILE)),
+        Implementation(OURS, "cuTile", partial(_on_policies, "auto"), language=Language.CUTILE, hopper_label=EITHER),
+        Implementation(CUTILE, "cuTile", partial(_on_policies, "cutile"), language=Language.CUTILE),
         of_ours(TORCH, mamba_split_conv1d_scan_combined, "PyTorch", tf32=False),
         Implementation(
             MAMBA_SSM.name,

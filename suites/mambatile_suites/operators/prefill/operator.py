@@ -5,9 +5,10 @@ from mambatile_reference.peers import SGLANG, VLLM
 from mambatile_suites.core.case import cases_of, names_of
 from mambatile_suites.core.coverage import Coverage
 from mambatile_suites.core.engines import of_engine
-from mambatile_suites.core.implementation import CUTE, CUTILE, OURS, TORCH, of_ours
+from mambatile_suites.core.implementation import CUTE, CUTILE, EITHER, OURS, TORCH, of_ours
 from mambatile_suites.core.operator import Operator
 from mambatile_suites.core.pools import padding_is_zero
+from mambatile_suites.core.recording import runs_on_cute
 from mambatile_suites.core.supports import supports
 from mambatile_suites.operators.prefill import requests
 from mambatile_suites.operators.prefill.case import PrefillCase, drawn, make_inputs
@@ -33,9 +34,9 @@ OPERATOR = Operator(
     activations=("x", "B", "C"),
     call=requests.call,
     implementations=[
-        of_ours(OURS, mamba_chunk_scan_varlen, "cuTile"),
-        of_ours(CUTE, mamba_chunk_scan_varlen, "CuTe DSL", supports=CUTE_SUPPORTS),
-        of_ours(CUTILE, mamba_chunk_scan_varlen, "cuTile"),
+        of_ours(OURS, mamba_chunk_scan_varlen, "cuTile", hopper_label=EITHER),
+        of_ours(CUTE, mamba_chunk_scan_varlen, "CuTe DSL", supports=CUTE_SUPPORTS, repeats_ours=runs_on_cute),
+        of_ours(CUTILE, mamba_chunk_scan_varlen, "cuTile", repeats_ours=lambda *call: not runs_on_cute(*call)),
         of_ours(TORCH, mamba_chunk_scan_varlen, "PyTorch chunked", tf32=False),
         *(of_engine(engine.name, "prefill", ENGINES) for engine in (VLLM, SGLANG)),
     ],

@@ -15,6 +15,7 @@ from mambatile_suites.core.implementation import (
     BACKENDS,
     CUTE,
     CUTILE,
+    EITHER,
     FUSED,
     OURS,
     THREE_KERNEL,
@@ -26,7 +27,9 @@ from mambatile_suites.core.implementation import (
     Language,
     Role,
     of_ours,
+    on_backend,
 )
+from mambatile_suites.core.recording import runs_on_cute
 from mambatile_suites.core.supports import Supports, supports
 from mambatile_suites.operators.scan.case import Case
 from mambatile_suites.operators.scan.inputs import shape_of
@@ -69,7 +72,7 @@ def implementations(gradients: bool) -> list[Implementation]:
     """Both peers add up their gradients with atomic operations, in any order."""
 
     def on_cutile(name: str, label: str, **more: Any) -> Implementation:
-        more |= {"load_space": partial(_our_space, BACKENDS[name], gradients)}
+        more |= {"load_space": partial(_our_space, "cutile" if name == OURS else BACKENDS[name], gradients)}
         return of_ours(name, FUNCTION, label, **more)
 
     def of_forward(**fields: Any) -> dict[str, Any]:
@@ -81,8 +84,20 @@ def implementations(gradients: bool) -> list[Implementation]:
         return Implementation(name, label, ready, Role.PEER, language, known_faults=known, **more)
 
     return [
-        on_cutile(OURS, "cuTile", **of_forward(configurations=Configurations(_choices, _fixed))),
-        of_ours(CUTE, FUNCTION, "CuTe DSL", supports=CUTE_SUPPORTS, **of_forward(cases=CUTE_CASES)),
+        on_cutile(
+            OURS,
+            "cuTile",
+            hopper_label=EITHER,
+            around_space=_on_the_fastest if gradients else None,
+            **of_forward(configurations=Configurations(_choices, _fixed), outside_space=runs_on_cute),
+        ),
+        of_ours(
+            CUTE,
+            FUNCTION,
+            "CuTe DSL",
+            supports=CUTE_SUPPORTS,
+            **of_forward(repeats_ours=runs_on_cute, cases=CUTE_CASES),
+        ),
         on_cutile(CUTILE, "cuTile", **of_forward(configurations=Configurations(_choices, _fixed))),
         on_cutile(THREE_KERNEL, "cuTile three-kernel", **of_forward(repeats_ours=partial(_runs_on_cutile, True))),
         on_cutile(FUSED, "cuTile fused", **of_forward(repeats_ours=partial(_runs_on_cutile, False))),
@@ -131,7 +146,13 @@ def _runs_on_cutile(in_three_kernels: bool, case: Case, gpu: Gpu) -> bool:
     from mambatile.ssd import policy, three_kernel
 
     config = policy.built_in("cutile", shape_of(case), gpu)
-    return isinstance(config, three_kernel.Config) == in_three_kernels
+    return isinstance(config, three_kernel.Config) == in_three_kernels and not runs_on_cute(case, gpu)
+
+
+def _on_the_fastest(*arguments: Any, **keywords: Any) -> Any:
+    """A configuration of the backward pass leaves the forward pass to `auto`."""
+    with on_backend("auto"):
+        return FUNCTION(*arguments, **keywords)
 
 
 @contextmanager
