@@ -10,6 +10,7 @@ from mambatile.prefill import cutile, items
 from mambatile.prefill.problem import PrefillProblem
 from mambatile.runtime import launch
 from mambatile.runtime.arguments import is_same_memory
+from mambatile.runtime.cute.arrays import PAIR, is_aligned
 from mambatile.runtime.launch import Gpu, Launch
 from mambatile.ssd.cute import backend, policy
 from mambatile.ssd.cute.config import Config
@@ -22,7 +23,7 @@ def unsupported(problem: PrefillProblem) -> str | None:
     """No reason may depend on the batch, since a request's bits depend on the backend."""
     if reason := backend.unsupported_operands(problem):
         return reason
-    if not backend.is_aligned(problem.states, backend.PAIR):
+    if not is_aligned(problem.states, PAIR):
         return f"states has the strides {problem.states.stride()}, and its kernel needs contiguous, aligned rows."
     return None
 
@@ -34,7 +35,7 @@ def yields(problem: PrefillProblem) -> bool:
 
 def forward(problem: PrefillProblem) -> Tensor:
     x, out, pool, given = problem.x, problem.out, problem.states, problem.initial_states
-    y = out if out is not None and backend.is_aligned(out, backend.ALIGNMENT) else x.new_empty(x.shape)
+    y = out if out is not None and is_aligned(out) else x.new_empty(x.shape)
     requests, gpu = len(problem.cu_seqlens) - 1, launch.gpu_of(x.device)
     config = built_in(problem.shape, requests, gpu)
     teams, pace = policy.count_tiles(problem.shape) // config.tiles, policy.PACES[config.dstate_tile, config.tiles]

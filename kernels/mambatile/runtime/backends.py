@@ -57,7 +57,7 @@ def choose(backends: Mapping[str, Backend[P]], problem: P, device: torch.device,
     An operator that lacks a named set of kernels runs its `cutile` backend. `only_torch` is the reason, if any, why no
     kernel can take this call.
     """
-    name, declined = _asked_for(), None
+    name, declined = asked_for(), None
     for each in backends.values() if name == "auto" else (backends.get(name) or backends["cutile"],):
         if name == "auto" and each.yields and each.yields(problem):
             continue
@@ -80,11 +80,11 @@ def choose(backends: Mapping[str, Backend[P]], problem: P, device: torch.device,
 
 def frozen_choices() -> Context:
     """Running a function in this gives it this thread's backend and stand-in as they are now, on any thread."""
-    with backend(_asked_for()):
+    with backend(asked_for()):
         return copy_context()
 
 
-def _asked_for() -> str:
+def asked_for() -> str:
     return _chosen.get() or _known(os.environ.get("MAMBATILE_BACKEND") or "auto", "MAMBATILE_BACKEND")
 
 

@@ -65,7 +65,8 @@ def run(launches: Iterable[Launch], device: torch.device) -> None:
     """Queue the launches, in order, on the device's current stream."""
     if stand_in := stand_in_for(device):
         for launch in launches:
-            stand_in.run(_widened(launch) if any(map(wide.is_wide, launch.arguments)) else launch)
+            is_wide = type(launch.kernel) is not CuteKernel and any(map(wide.is_wide, launch.arguments))
+            stand_in.run(_widened(launch) if is_wide else launch)
         return
 
     current = torch.cuda.current_device()
@@ -78,7 +79,7 @@ def run(launches: Iterable[Launch], device: torch.device) -> None:
     for launch in launches:
         kernel, grid, arguments, occupancy, warps = launch
         if type(kernel) is CuteKernel:
-            start(kernel, current, (*arguments[0], grid[0], stream))
+            start(kernel, current, (*kernel.bind(*arguments), grid[0], stream))
             continue
         try:
             launcher(stream, grid, _with_hints(kernel, occupancy, warps), arguments)

@@ -9,7 +9,7 @@ import shlex
 import tempfile
 from collections.abc import Callable, Hashable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from importlib import import_module
 from pathlib import Path
@@ -30,7 +30,7 @@ _failures: list[str] = []
 
 @dataclass(frozen=True)
 class CuteKernel:
-    """`module` has a `launch` in CuTe DSL, and `signature()`: samples of its arguments.
+    """`module` has a `launch` in CuTe DSL, and `signature()`: samples of its arguments. It may have `PTXAS_OPTIONS`.
 
     `launch` takes those, the number of blocks, the stream, this configuration, and whether its waits have a watchdog.
     """
@@ -38,6 +38,7 @@ class CuteKernel:
     name: str
     module: str
     config: Hashable
+    bind: Callable[..., tuple[Any, ...]] = field(repr=False, compare=False)  # from a `Launch`'s arguments to those
 
 
 def start(kernel: CuteKernel, device: int, arguments: tuple[Any, ...]) -> None:
@@ -94,17 +95,20 @@ def _compile(kernel: CuteKernel, options: str) -> Any:
 
     module = import_module(kernel.module)
     arguments = (*module.signature(), Int32(0), cute.runtime.make_fake_stream(), kernel.config, _has_watchdog())
+    if ptxas := getattr(module, "PTXAS_OPTIONS", None):
+        options += f" --ptxas-options={shlex.quote(ptxas)}"
     return cute.compile(module.launch, *arguments, options=f"--gpu-arch {TARGET} --enable-tvm-ffi {options}")
 
 
 def _digest(kernel: CuteKernel) -> str:
-    """Of all that the object file depends on: its package's source and this one's, its configuration, the compilers."""
-    package = import_module(kernel.module.rpartition(".")[0])
-    digest = hashlib.sha256(repr((kernel, builds(), _has_watchdog())).encode())
-    for folder in (Path(package.__path__[0]), Path(__file__).parent):
-        for source in sorted(folder.glob("*.py")):
-            digest.update(source.read_bytes())
-    return digest.hexdigest()[:32]
+    """Of all that the object file depends on: its configuration, the compilers and our source."""
+    return hashlib.sha256(repr((kernel, builds(), _has_watchdog(), _source_digest())).encode()).hexdigest()[:32]
+
+
+@cache
+def _source_digest() -> str:
+    sources = sorted(Path(__file__).parents[2].rglob("*.py"))
+    return hashlib.sha256(b"".join(each.read_bytes() for each in sources)).hexdigest()
 
 
 def _has_watchdog() -> bool:

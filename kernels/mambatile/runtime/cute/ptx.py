@@ -31,6 +31,22 @@ def select(condition: Any, then: Any, otherwise: Any) -> Any:
     return cutlass.as_numeric(cutlass.select_(condition, then, otherwise))
 
 
+def fma_if(condition: Any, one: Float32, other: Float32, total: Float32) -> Float32:
+    """Return total + one * other, or else total, in one instruction."""
+    text = ".reg .pred p; .reg .f32 s; setp.ne.s32 p, $1, 0; mov.f32 s, $4; @p fma.rn.f32 s, $2, $3, s; mov.f32 $0, s;"
+    return ptx(text, Int32(condition), one, other, total, results=(Float32,))
+
+
+def pinned(value: Any) -> Any:
+    """Keep LLVM from finding this value, or what follows from it, in another place. That would take registers."""
+    return ptx("mov.b32 $0, $1;", value, results=(type(value),))
+
+
+def bit_of(bits: Int32, index: int) -> Int32:
+    """Return a value that is zero unless this bit is set."""
+    return ptx(f"and.b32 $0, $1, {1 << index};", bits, results=(Int32,), is_pure=True)
+
+
 def exp2(value: Float32) -> Float32:
     return ptx("ex2.approx.ftz.f32 $0, $1;", value, results=(Float32,), is_pure=True)
 
@@ -49,9 +65,21 @@ def store_shared(address: Int32, *values: Any) -> None:
     ptx(f"st.shared{vector}.b32 [$0], {places};", address, *values)
 
 
+def store_if(condition: Any, address: Int32 | Int64, *values: Any) -> None:
+    (vector, places), space = _vector(len(values), 2), "global" if isinstance(address, Int64) else "shared"
+    text = f".reg .pred p; setp.ne.s32 p, $1, 0; @p st.{space}{vector}.b32 [$0], {places};"
+    ptx(text, address, Int32(condition), *values)
+
+
 def _vector(count: int, first: int) -> tuple[str, str]:
     places = ", ".join(f"${first + place}" for place in range(count))
     return (f".v{count}", f"{{{places}}}") if count > 1 else ("", places)
+
+
+def load_bytes(target: Int32, source: Int64, size: int, barrier: Int32) -> None:
+    """Start a bulk copy into shared memory, once for the whole warp."""
+    copy = f"cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1], {size}, [$2];"
+    ptx(f".reg .pred p; elect.sync _|p, -1; @p {copy}", target, source, barrier)
 
 
 def prefetch(address: Int64) -> None:

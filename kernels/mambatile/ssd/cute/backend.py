@@ -1,24 +1,22 @@
 """What a call of the `cute` backend does on the host."""
 
 from functools import cache, lru_cache
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from mambatile.runtime import launch
+from mambatile.runtime.cute.arrays import PAIR, aligned, array_of, mapped
 from mambatile.runtime.cute.kernels import CuteKernel
 from mambatile.runtime.launch import Gpu, Launch
 from mambatile.ssd import policy as cutile_policy
 from mambatile.ssd import space
 from mambatile.ssd.cute import policy
-from mambatile.ssd.cute.call import NO_ARRAY, array_of
 from mambatile.ssd.cute.config import Config
 from mambatile.ssd.cute.schedule import Plan
 from mambatile.ssd.problem import Result, ScanProblem, Shape
 
-ALIGNMENT = 8  # elements, for TMA's 16 bytes
-PAIR = 2  # elements of a state, which a thread moves at once
 AHEAD = 0
 
 
@@ -84,40 +82,20 @@ def walk(
     problem: Options, inputs: Inputs, config: Config, plan: Plan, y: Tensor, targets: Tensor, items: Tensor | None,
     flags: Tensor | None,
 ) -> Launch:  # fmt: skip
-    """The launch's arguments are numbers, and after those the copies whose addresses are among them."""
-    x, B, C, z, sources = copies = *(_aligned(each, ALIGNMENT) for each in inputs[:4]), _aligned(inputs.sources, PAIR)
-    arrays = (*map(_mapped, (x, B, C, y, z)), *map(array_of, (*inputs[4:9], sources, targets, items, flags)))
+    x, B, C, z = map(aligned, inputs[:4])
+    arrays = (x, B, C, y, z, *inputs[4:9], aligned(inputs.sources, PAIR), targets, items, flags)
     sizes, (low, high) = (*problem.shape[:6], int(problem.dt_softplus), AHEAD), problem.dt_limit
-    return Launch(_kernel(config), (plan.blocks,), ((arrays, sizes, plan, float(low), float(high)), copies))
+    return Launch(_kernel(config), (plan.blocks,), (*arrays, sizes, plan, float(low), float(high)))
 
 
 def count_flags(blocks: int, config: Config) -> int:
     return 1 + 4 * config.tiles * blocks
 
 
-def is_aligned(tensor: Tensor, elements: int) -> bool:
-    """Return whether each row is contiguous, and starts on a multiple of so many elements."""
-    *outer, inner = tensor.stride()
-    if inner != 1 or tensor.data_ptr() % (elements * tensor.itemsize):
-        return False
-    return all(size == 1 or (stride and not stride % elements) for size, stride in zip(tensor.shape, outer))  # noqa: B905
-
-
-def _aligned(tensor: Tensor | None, elements: int) -> Tensor | None:
-    if tensor is None or is_aligned(tensor, elements):
-        return tensor
-    return tensor.clone(memory_format=torch.contiguous_format)
-
-
-def _mapped(tensor: Tensor | None) -> tuple[int, ...]:
-    """An axis of size 1 may have any stride, but TMA takes only aligned ones."""
-    if tensor is None:
-        return NO_ARRAY
-    (batch, length, heads, _), (of_batch, of_token, of_head, _) = tensor.shape, tensor.stride()
-    strides = of_batch if batch > 1 else 8, of_token if length > 1 else 8, of_head if heads > 1 else 8
-    return tensor.data_ptr(), 1, *strides
+def _bind(*arguments: Any) -> tuple[Any, ...]:
+    return (*map(mapped, arguments[:5]), *map(array_of, arguments[5:-4])), *arguments[-4:]
 
 
 @cache
 def _kernel(config: Config) -> CuteKernel:
-    return CuteKernel("hopper_walk", "mambatile.ssd.cute.kernel", config)
+    return CuteKernel("hopper_walk", "mambatile.ssd.cute.kernel", config, _bind)

@@ -8,7 +8,6 @@
 In bfloat16 the last of these lines holds two weights as a bfloat16 pair, then a pair of what that leaves out.
 """
 
-import math
 from typing import Any
 
 import cutlass
@@ -16,13 +15,15 @@ import cutlass.cute as cute
 from cutlass import Float32, Int32
 from cutlass.cute import arch
 
-from mambatile.runtime.cute import ptx
+from mambatile.runtime.cute import barriers, ptx
+from mambatile.runtime.cute.activations import LOG2E, clamped, softplus
+from mambatile.runtime.cute.fragments import lane
+from mambatile.runtime.cute.memory import address_of, as_float, load_bits, load_float
 from mambatile.runtime.cute.ptx import exp2, select
 from mambatile.ssd.cute import block as blocks
-from mambatile.ssd.cute.block import Block, field, lane, load_float
+from mambatile.ssd.cute.block import Block, field
 from mambatile.ssd.cute.config import BLOCK, DECAY, DT, LINE_BYTES, LOG_DECAY, WEIGHT, L
 
-LOG2E = math.log2(math.e)
 AHEAD = 6 * L  # tokens by which dt is prefetched into the L2 cache
 
 
@@ -34,17 +35,17 @@ def find_decays(block: Block, warp: Int32, low: Float32, high: Float32) -> None:
     while blocks.next_kind(block, count) != blocks.STOP:
         begin, end, chunks = field(block, count, "begin"), field(block, count, "end"), blocks.count_chunks(block, count)
         head = blocks.head_and_channel(block, field(block, count, "tile") + own)[0]
-        row = dt._replace(address=blocks.address_of(dt, field(block, count, "batch"), 0, head), stride0=dt.stride1)
+        row = dt._replace(address=address_of(dt, field(block, count, "batch"), 0, head), stride0=dt.stride1)
         start = (turn + warp) & (stride - 1)
         even, odd = _load_pair(row, begin + start * L, end)
         rate, bias = load_float(block.arrays.A, head) * LOG2E, load_float(block.arrays.dt_bias, head)
         for chunk in cutlass.range(start, chunks, stride, unroll=1):
             first, bits = begin + chunk * L, (even, odd)
             even, odd = _load_pair(row, first + stride * L, end)
-            d = [_activated(block, blocks.as_float(dt, each) + bias, low, high) for each in bits]
+            d = [_activated(block, as_float(dt, each) + bias, low, high) for each in bits]
             d = [select(token >= first, d[i], Float32(0)) for i, token in enumerate(_tokens(first, end))]
             _store_lines(block, turn + chunk, own, d, rate)
-        blocks.arrive(block, blocks.RELEASED, count)
+        barriers.arrive(block, blocks.RELEASED, count)
         count, turn = count + 1, turn + chunks
 
 
@@ -57,19 +58,15 @@ def _tokens(first: Int32, end: Int32) -> list[Int32]:
 def _load_pair(row: Any, first: Int32, end: Int32) -> list[Int32]:
     tokens = _tokens(first, end)
     for token in tokens:
-        ptx.prefetch(blocks.address_of(row, cutlass.min(token + AHEAD, end - 1)))
-    return [blocks.load_bits(row, blocks.address_of(row, cutlass.max(token, 0))) for token in tokens]
+        ptx.prefetch(address_of(row, cutlass.min(token + AHEAD, end - 1)))
+    return [load_bits(row, address_of(row, cutlass.max(token, 0))) for token in tokens]
 
 
 @cute.jit
 def _activated(block: Block, d: Float32, low: Float32, high: Float32) -> Float32:
-    if block.sizes.softplus != 0:  # as `runtime.activations.softplus`
-        small = exp2(select(d < 0, d, -d) * LOG2E)
-        u = small * ptx.reciprocal(2.0 + small)
-        s = u * u
-        series = 2.0 + s * (2 / 3 + s * (2 / 5 + s * (2 / 7 + s * (2 / 9 + s * (2 / 11 + s * (2 / 13))))))
-        d = select(d > 0, d, Float32(0)) + u * series
-    return select(d < low, low, select(d > high, high, d))  # unlike min and max, this keeps a NaN
+    if block.sizes.softplus != 0:
+        d = softplus(d)
+    return clamped(d, low, high)
 
 
 def _store_lines(block: Block, turn: Int32, own: Int32, d: list[Float32], rate: Float32) -> None:
@@ -87,11 +84,11 @@ def _store_lines(block: Block, turn: Int32, own: Int32, d: list[Float32], rate: 
     if not block.config.is_scaled:
         lines[WEIGHT + L // BLOCK - 1] = _in_halves(*lines[WEIGHT + L // BLOCK - 1])
 
-    blocks.wait(block, blocks.DONE, turn - block.config.stages - 1)
+    barriers.wait(block, blocks.DONE, turn - block.config.stages - 1)
     place = blocks.line(block, blocks.slot_of(block, turn, own), 0) + blocks.in_line(2 * lane())
     for index, pair in lines.items():
         ptx.store_shared(place + index * LINE_BYTES, *pair)
-    blocks.arrive(block, blocks.LOADED, turn)
+    barriers.arrive(block, blocks.LOADED, turn)
 
 
 def _in_halves(even: Float32, odd: Float32) -> list[Int32]:

@@ -12,10 +12,10 @@ from typing import Any
 import cutlass.cute as cute
 from cutlass import Constexpr, Float32, Int32, Int64
 from cutlass.cute import arch
-from cutlass.cute.nvgpu import cpasync
 
+from mambatile.runtime.cute.arrays import Array
 from mambatile.ssd.cute import block as blocks
-from mambatile.ssd.cute.call import Array, Arrays, Sizes
+from mambatile.ssd.cute.call import Arrays, Sizes
 from mambatile.ssd.cute.config import Config, P
 from mambatile.ssd.cute.decays import find_decays
 from mambatile.ssd.cute.loader import Maps, load, tensor_map
@@ -70,12 +70,11 @@ def _named(arrays: Any) -> Arrays:
 
 
 def _maps(config: Config, arrays: Arrays, sizes: Sizes) -> tuple[Any, ...]:
-    loading, storing = cpasync.CopyBulkTensorTileG2SOp(), cpasync.CopyBulkTensorTileS2GOp()
     by_head, by_group = (sizes, sizes.heads, sizes.headdim, P), (sizes, sizes.groups, sizes.dstate, config.dstate_tile)
     return (
-        tensor_map(loading, config, arrays.x, *by_head),
-        tensor_map(loading, config, arrays.B, *by_group),
-        tensor_map(loading, config, arrays.C, *by_group),
-        tensor_map(storing, config, arrays.y, *by_head),
-        tensor_map(loading, config, arrays.z, *by_head) if config.gated else None,
+        tensor_map(config, arrays.x, *by_head, False),
+        tensor_map(config, arrays.B, *by_group, False),
+        tensor_map(config, arrays.C, *by_group, False),
+        tensor_map(config, arrays.y, *by_head, True),
+        tensor_map(config, arrays.z, *by_head, False) if config.gated else None,
     )

@@ -14,13 +14,13 @@ from cutlass import Float32, Int32, range_constexpr
 from cutlass.cute import arch
 from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 
-from mambatile.runtime.cute import ptx
+from mambatile.runtime.cute import barriers, fragments, ptx
+from mambatile.runtime.cute.fragments import column, first_row, fragment_of, half, lane, part_of, store_block
 from mambatile.runtime.cute.ptx import exp2, select
 from mambatile.ssd.cute import block as blocks
-from mambatile.ssd.cute import fragments, states
-from mambatile.ssd.cute.block import Block, in_line, lane, line, operand_type, stage_of
+from mambatile.ssd.cute import states
+from mambatile.ssd.cute.block import Block, in_line, line, operand_type, own_block, stage_of
 from mambatile.ssd.cute.config import BLOCK, DT, LOG_DECAY, MIX_STAGES, MIX_UNIT, TILE_BYTES, WEIGHT, L
-from mambatile.ssd.cute.fragments import column, first_row, fragment_of, half, own_block, part_of, store_block
 
 BLOCKS = L // BLOCK
 
@@ -35,13 +35,13 @@ def mix(block: Block, warp: Int32) -> None:
     while kind != blocks.STOP:
         states.prefetch_source(block, count)
         for _ in cutlass.range(blocks.count_chunks(block, count), unroll=1):
-            blocks.wait(block, blocks.LOADED, turn)
+            barriers.wait(block, blocks.LOADED, turn)
             if kind == blocks.WALK:
                 _mix_chunk(block, turn, warp)
-            blocks.arrive(block, blocks.MIXED, turn)
-            blocks.arrive(block, blocks.DONE, turn)
+            barriers.arrive(block, blocks.MIXED, turn)
+            barriers.arrive(block, blocks.DONE, turn)
             turn += 1
-        blocks.arrive(block, blocks.RELEASED, count)
+        barriers.arrive(block, blocks.RELEASED, count)
         count += 1
         kind = blocks.next_kind(block, count)
 
@@ -52,11 +52,10 @@ def _buffer(block: Block, index: Int32) -> Int32:
 
 def _mix_chunk(block: Block, turn: Int32, warp: Int32) -> None:
     config, stage = block.config, stage_of(turn, block.config.stages)
-    mma = fragments.mma_of(config, L, OperandMajorMode.K, warpgroup.OperandSource.SMEM)
-    cs = mma.make_fragment_A(mma.get_slice(0).partition_A(block.cs))
-    left = [cs[None, None, j, stage] for j in range(config.dstate_tile // BLOCK)]
+    mma = fragments.mma_of(operand_type(config), L, OperandMajorMode.K, warpgroup.OperandSource.SMEM)
+    left = fragments.left_operand(mma, block.cs, stage)
     scores = cute.make_rmem_tensor(32, Float32)
-    blocks.wait(block, blocks.DONE, turn - MIX_STAGES)
+    barriers.wait(block, blocks.DONE, turn - MIX_STAGES)
     fragments.multiply(mma, scores, left, fragments.right_operand(mma, block.bs, stage), adds=False)
     warpgroup.wait_group(0)
     _mix_tiles(block, turn, warp, scores)

@@ -5,11 +5,13 @@ import cutlass.cute as cute
 from cutlass import Int32, Int64, range_constexpr
 from cutlass.cute import arch
 
-from mambatile.runtime.cute import ptx
+from mambatile.runtime.cute import barriers, ptx
+from mambatile.runtime.cute.arrays import ABSENT, EIGHT_BYTES
+from mambatile.runtime.cute.fragments import lane
+from mambatile.runtime.cute.memory import address_of
 from mambatile.runtime.cute.ptx import select
 from mambatile.ssd.cute import block as blocks
-from mambatile.ssd.cute.block import Block, Piece, address_of, lane
-from mambatile.ssd.cute.call import ABSENT, EIGHT_BYTES
+from mambatile.ssd.cute.block import Block, Piece
 from mambatile.ssd.cute.schedule import KEPT, NOWHERE, ZERO, Item, Plan, count_items, item_of
 
 LONGEST_PIECE = 512  # of a packed row, so that the walk need not wait for a long search of seq_idx
@@ -34,7 +36,7 @@ def schedule(block: Block, plan: Plan) -> None:
         posted = _post_item(block, item, posted)
         index += 1
         if arrays.items.kind != ABSENT:  # a ticket that is taken early is one that an idle block cannot have
-            blocks.wait(block, blocks.NEARLY_LOADED, posted - 1)
+            barriers.wait(block, blocks.NEARLY_LOADED, posted - 1)
             index = _ticket(block)
     _post(block, posted, Piece(*[blocks.STOP] * len(Piece._fields)))
 
@@ -87,10 +89,10 @@ def _post_item(block: Block, item: Item, posted: Int32) -> Int32:
 
 def _post(block: Block, count: Int32, piece: Piece) -> None:
     """Every thread writes the same."""
-    blocks.wait(block, blocks.RELEASED, count - blocks.PIECES)
+    barriers.wait(block, blocks.RELEASED, count - blocks.PIECES)
     for first in range(0, len(piece), 4):
         ptx.store_shared(blocks.place_of_piece(block, count) + 4 * first, *piece[first : first + 4])
-    blocks.arrive(block, blocks.POSTED, count)
+    barriers.arrive(block, blocks.POSTED, count)
 
 
 @cute.jit

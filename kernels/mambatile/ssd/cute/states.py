@@ -8,12 +8,12 @@ import cutlass.cute as cute
 from cutlass import Float32, Int32, Int64, range_constexpr
 
 from mambatile.runtime.cute import ptx
+from mambatile.runtime.cute.arrays import BFLOAT16, FLOAT16, FOUR_BYTES, Array
+from mambatile.runtime.cute.fragments import first_row, lane, thread
+from mambatile.runtime.cute.memory import address_of, itemsize
 from mambatile.runtime.cute.ptx import select
-from mambatile.ssd.cute import call
-from mambatile.ssd.cute.block import Block, address_of, field, head_and_channel, itemsize, lane
-from mambatile.ssd.cute.call import Array
+from mambatile.ssd.cute.block import Block, field, head_and_channel
 from mambatile.ssd.cute.config import P
-from mambatile.ssd.cute.fragments import first_row, thread
 from mambatile.ssd.cute.schedule import INVALID, KEPT, RELAYED, SIGNAL
 
 CACHE_LINE = 128
@@ -42,7 +42,7 @@ def enter(block: Block, count: Int32, own: Int32, state: Any) -> None:
         pairs = zip(block.arrays.targets, block.arrays.sources, strict=True)
         array = Array(*[select(is_relayed, one, other) for one, other in pairs])
         _load(block, array, select(is_relayed, field(block, count, "batch"), source), count, own, state)
-        if array.kind < call.FOUR_BYTES:
+        if array.kind < FOUR_BYTES:
             _widen(array, state)
         if source == INVALID:
             state.fill(math.nan)
@@ -55,7 +55,7 @@ def leave(block: Block, count: Int32, own: Int32, state: Any) -> None:
     if target >= 0:
         if sync > 0:
             ptx.wait_for_signals(_flag(block, count, own), sync, block.watchdog)
-        for kind in range_constexpr(call.BFLOAT16, call.FOUR_BYTES + 1):
+        for kind in range_constexpr(BFLOAT16, FOUR_BYTES + 1):
             if block.arrays.targets.kind == kind:
                 _store(block, target, count, own, state, kind)
     if sync == SIGNAL:
@@ -80,9 +80,7 @@ def _rows(block: Block, array: Array, slot: Int32, count: Int32, own: Int32) -> 
 def _load(block: Block, array: Array, slot: Int32, count: Int32, own: Int32, state: Any) -> None:
     """A pair of 16-bit values lands in the place of the first. What does not exist is zero."""
     for row, (address, width) in enumerate(_rows(block, array, slot, count, own)):
-        wide, narrow = (
-            select((array.kind == call.FOUR_BYTES) == is_wide, width, Int32(0)) for is_wide in (True, False)
-        )
+        wide, narrow = (select((array.kind == FOUR_BYTES) == is_wide, width, Int32(0)) for is_wide in (True, False))
         for first in range(0, block.config.dstate_tile, 8):
             text = (
                 ".reg .pred p; mov.b32 $0, 0; mov.b32 $1, 0; "
@@ -95,7 +93,7 @@ def _load(block: Block, array: Array, slot: Int32, count: Int32, own: Int32, sta
 
 def _widen(array: Array, state: Any) -> None:
     text = (
-        f".reg .pred p; .reg .b16 low, high; mov.b32 {{low, high}}, $2; setp.eq.s32 p, $3, {call.BFLOAT16}; "
+        f".reg .pred p; .reg .b16 low, high; mov.b32 {{low, high}}, $2; setp.eq.s32 p, $3, {BFLOAT16}; "
         "@p cvt.f32.bf16 $0, low; @p cvt.f32.bf16 $1, high; @!p cvt.f32.f16 $0, low; @!p cvt.f32.f16 $1, high;"
     )
     for i in range(0, cute.size(state), 2):
@@ -103,7 +101,7 @@ def _widen(array: Array, state: Any) -> None:
 
 
 def _store(block: Block, slot: Int32, count: Int32, own: Int32, state: Any, kind: int) -> None:
-    narrow = {call.BFLOAT16: "bf16x2", call.FLOAT16: "f16x2"}.get(kind)
+    narrow = {BFLOAT16: "bf16x2", FLOAT16: "f16x2"}.get(kind)
     for row, (address, width) in enumerate(_rows(block, block.arrays.targets, slot, count, own)):
         for first in range(0, block.config.dstate_tile, 8):
             text = f"@p st.global.v2.f32 [$0+{4 * first}], {{$2, $3}};"

@@ -15,22 +15,14 @@ from cutlass import Float32, Int32
 from cutlass.cute import arch
 from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 
-from mambatile.runtime.cute import ptx
+from mambatile.runtime.cute import barriers, fragments, ptx
+from mambatile.runtime.cute.activations import sigmoid
+from mambatile.runtime.cute.fragments import by_column, by_row, left_blocks, multiply, part_of, right_operand, rounded
+from mambatile.runtime.cute.memory import load_float
 from mambatile.ssd.cute import block as blocks
-from mambatile.ssd.cute import fragments, states
-from mambatile.ssd.cute.block import Block, field, line, operand_type, slot_of, stage_of
+from mambatile.ssd.cute import states
+from mambatile.ssd.cute.block import Block, field, line, operand_type, own_columns, slot_of, stage_of
 from mambatile.ssd.cute.config import BLOCK, DECAY, MIX_STAGES, MIX_UNIT, TILE_BYTES, WEIGHT, L
-from mambatile.ssd.cute.decays import LOG2E
-from mambatile.ssd.cute.fragments import (
-    by_column,
-    by_row,
-    left_blocks,
-    multiply,
-    own_columns,
-    part_of,
-    right_operand,
-    rounded,
-)
 
 PANEL = 32  # elements of the state's fragment that are rounded while the tensor cores take those before
 
@@ -53,7 +45,7 @@ def walk(block: Block, own: Int32) -> None:
         else:
             _catch_up(block, turn, end, own, state)
         states.leave(block, count, own, state)
-        blocks.arrive(block, blocks.RELEASED, count)
+        barriers.arrive(block, blocks.RELEASED, count)
         count, turn = count + 1, end
         kind = blocks.next_kind(block, count)
 
@@ -61,14 +53,14 @@ def walk(block: Block, own: Int32) -> None:
 def _skips(block: Block, count: Int32, own: Int32) -> list[Float32]:
     head, channel = blocks.head_and_channel(block, field(block, count, "tile") + own)
     rows = [cutlass.min(channel + fragments.first_row() + 8 * row, block.sizes.headdim - 1) for row in range(2)]
-    return [blocks.load_float(block.arrays.D, head, row) for row in rows]
+    return [load_float(block.arrays.D, head, row) for row in rows]
 
 
 @cute.jit
 def _catch_up(block: Block, begin: Int32, end: Int32, own: Int32, state: Any) -> None:
     """Advance the state alone."""
     for turn in cutlass.range(begin, end, unroll=1):
-        blocks.wait(block, blocks.LOADED, turn)
+        barriers.wait(block, blocks.LOADED, turn)
         weighted, units = _weighted(block, slot_of(block, turn, own))
         _advance(block, turn, own, state, weighted, units)
         _finish(block, turn, state, units)
@@ -80,7 +72,7 @@ def _catch_up_ahead(block: Block, begin: Int32, end: Int32, own: Int32, state: A
 
     A lap has two chunks, because to copy an operand's registers would serialise wgmma.
     """
-    blocks.wait(block, blocks.LOADED, begin)
+    barriers.wait(block, blocks.LOADED, begin)
     weighted, units = _weighted(block, slot_of(block, begin, own))
     for turn in cutlass.range(begin, end, 2, unroll=1):
         second, second_units = _advance_ahead(block, turn, end, own, state, weighted, units)
@@ -94,7 +86,7 @@ def _advance_ahead(
 ) -> tuple[Any, list[Float32]]:
     _advance(block, turn, own, state, weighted, units)
     following = cutlass.min(turn + 1, end - 1)
-    blocks.wait(block, blocks.LOADED, following)
+    barriers.wait(block, blocks.LOADED, following)
     coming = _weighted(block, slot_of(block, following, own))
     _finish(block, turn, state, units)
     return coming
@@ -102,17 +94,17 @@ def _advance_ahead(
 
 def _finish(block: Block, turn: Int32, state: Any, units: list[Float32]) -> None:
     warpgroup.wait_group(0)
-    blocks.arrive(block, blocks.DONE, turn)
+    barriers.arrive(block, blocks.DONE, turn)
     _rescale(block, state, units)
 
 
 def _walk_chunk(block: Block, turn: Int32, own: Int32, state: Any, skips: list[Float32]) -> None:
     config, slot, dtype = block.config, slot_of(block, turn, own), operand_type(block.config)
-    mma = fragments.mma_of(config, L, OperandMajorMode.K, warpgroup.OperandSource.RMEM)
+    mma = fragments.mma_of(operand_type(config), L, OperandMajorMode.K, warpgroup.OperandSource.RMEM)
     out, stage = cute.make_rmem_tensor(32, Float32), stage_of(turn, config.stages)
     state_units, inverses = fragments.units_of(state) if config.is_scaled else ([], [])
 
-    blocks.wait(block, blocks.LOADED, turn)
+    barriers.wait(block, blocks.LOADED, turn)
     for first in range(0, cute.size(state), PANEL):
         panel = part_of(state, first, PANEL).load()
         left = left_blocks(mma, rounded(panel * by_row(inverses, PANEL) if inverses else panel, dtype))
@@ -126,7 +118,7 @@ def _walk_chunk(block: Block, turn: Int32, own: Int32, state: Any, skips: list[F
     x = fragments.load_transposed(_tile(block.xs, slot), dtype)
     earlier = out.load() * by_row(state_units, 32) if state_units else out.load()
     total = earlier * by_column(own_columns(line(block, slot, DECAY))) + fragments.widened(x) * by_row(skips, 32)
-    blocks.wait(block, blocks.MIXED, turn)
+    barriers.wait(block, blocks.MIXED, turn)
     mix_units = own_columns(line(block, slot, MIX_UNIT)) if config.is_scaled else []
     out.store(total * by_column([fragments.inverse(each) for each in mix_units]) if mix_units else total)
     mixes = right_operand(mma, block.mixes, stage_of(turn, MIX_STAGES) * config.tiles + own)
@@ -137,7 +129,7 @@ def _walk_chunk(block: Block, turn: Int32, own: Int32, state: Any, skips: list[F
     y = out.load() * by_column(mix_units) if mix_units else out.load()
     fragments.store_transposed(_tile(block.xs, slot), rounded(y if gates is None else y * gates, dtype))
     arch.fence_view_async_shared()
-    blocks.arrive(block, blocks.DONE, turn)
+    barriers.arrive(block, blocks.DONE, turn)
     _rescale(block, state, units)
 
 
@@ -170,7 +162,7 @@ def _advance(block: Block, turn: Int32, own: Int32, state: Any, weighted: Any, u
     decay = ptx.load_shared(line(block, slot_of(block, turn, own), DECAY) + blocks.in_line(L - 1), Float32)
     factors = [decay * fragments.inverse(unit) for unit in units]
     state.store(state.load() * (by_row(factors, cute.size(state)) if units else decay))
-    mma = fragments.mma_of(config, config.dstate_tile, OperandMajorMode.MN, warpgroup.OperandSource.RMEM)
+    mma = fragments.mma_of(operand_type(config), config.dstate_tile, OperandMajorMode.MN, warpgroup.OperandSource.RMEM)
     bs = right_operand(mma, fragments.transposed(block.bs), stage_of(turn, config.stages))
     multiply(mma, state, left_blocks(mma, weighted), bs)
 
@@ -182,4 +174,4 @@ def _rescale(block: Block, state: Any, units: list[Float32]) -> None:
 
 def _gates(block: Block, index: Int32) -> Any:
     z = fragments.widened(fragments.load_transposed(_tile(block.zs, index), operand_type(block.config)))
-    return fragments.fragment_of([z[i] * ptx.reciprocal(1.0 + ptx.exp2(z[i] * -LOG2E)) for i in range(32)]).load()
+    return fragments.fragment_of([z[i] * sigmoid(z[i]) for i in range(32)]).load()

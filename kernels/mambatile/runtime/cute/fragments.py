@@ -13,8 +13,8 @@ from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 from cutlass.utils import hopper_helpers
 
 from mambatile.runtime.cute import ptx
-from mambatile.ssd.cute.block import lane, operand_type
-from mambatile.ssd.cute.config import BLOCK, Config, L
+
+ROWS, BLOCK = 64, 16  # of a fragment, and of a warp's part. A tile in shared memory has as many columns as rows.
 
 # As in `ssd.scaling`: no state overflows float32 in the unit of a row of zeros, and a row's largest is under 2^15.
 LEAST_BOUND, HEADROOM = 2.0**-36, 14
@@ -29,22 +29,16 @@ def column(i: int) -> int:
     return i // 4 * 2 + i % 2
 
 
+def lane() -> Int32:
+    return arch.thread_idx()[0] & 31
+
+
 def thread() -> Int32:
     return arch.thread_idx()[0] & 127
 
 
 def first_row() -> Int32:
     return (thread() >> 5) * BLOCK + (lane() >> 2)
-
-
-def own_block(line: Int32, j: Any) -> list[Float32]:
-    """Return a line's values for the thread's four columns of block j."""
-    found: list[Float32] = ptx.load_shared(line + (lane() & 3) * 16 + j * 4 * BLOCK, Float32, 4)
-    return found
-
-
-def own_columns(line: Int32) -> list[Float32]:
-    return [value for j in range(L // BLOCK) for value in own_block(line, j)]
 
 
 def fragment_of(values: Sequence[Any], dtype: Any = Float32) -> Any:
@@ -61,12 +55,21 @@ def rounded(vector: Any, dtype: Any) -> Any:
 
 
 def widened(fragment: Any) -> Any:
-    """Return a 16-bit fragment's values in float32. The compiler would take three instructions for a bfloat16 pair."""
+    """Return a 16-bit fragment's values in float32."""
     if fragment.element_type is not BFloat16:
         return fragment.load().to(Float32)
-    pairs, text = cute.recast_tensor(fragment, Int32), "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xFFFF0000;"
-    found = [ptx.ptx(text, pairs[i], results=(Float32, Float32), is_pure=True) for i in range(cute.size(pairs))]
-    return fragment_of([value for pair in found for value in pair]).load()
+    return fragment_of(unpacked(words_of(fragment))).load()
+
+
+def words_of(fragment: Any) -> list[Int32]:
+    words = cute.recast_tensor(fragment, Int32)
+    return [words[i] for i in range(cute.size(words))]
+
+
+def unpacked(pairs: Iterable[Int32]) -> list[Float32]:
+    """The compiler would take three instructions for a bfloat16 pair."""
+    text = "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xFFFF0000;"
+    return [value for pair in pairs for value in ptx.ptx(text, pair, results=(Float32, Float32), is_pure=True)]
 
 
 def part_of(fragment: Any, first: int, size: int) -> Any:
@@ -111,8 +114,12 @@ def transposed(buffers: Any) -> Any:
     return cute.composition(buffers, cute.make_ordered_layout((columns, rows, count), (1, 0, 2)))
 
 
-def mma_of(config: Config, columns: int, b_major: Any, a_source: Any) -> Any:
-    dtype = operand_type(config)
+def tile_layout(dtype: Any, columns: int, count: int, rows: int = ROWS) -> Any:
+    atom = warpgroup.make_smem_layout_atom(warpgroup.SmemLayoutAtomKind.K_SW128, dtype)
+    return cute.tile_to_shape(atom, (rows, columns, count), (0, 1, 2))
+
+
+def mma_of(dtype: Any, columns: int, b_major: Any, a_source: Any) -> Any:
     return hopper_helpers.make_trivial_tiled_mma(
         dtype, dtype, OperandMajorMode.K, b_major, Float32, (1, 1, 1), (64, columns), a_source
     )
@@ -120,6 +127,12 @@ def mma_of(config: Config, columns: int, b_major: Any, a_source: Any) -> Any:
 
 def right_operand(mma: Any, buffers: Any, stage: Int32) -> Any:
     return mma.make_fragment_B(mma.get_slice(0).partition_B(buffers))[None, None, None, stage]
+
+
+def left_operand(mma: Any, buffers: Any, stage: Int32) -> list[Any]:
+    """Return the blocks of one in shared memory."""
+    blocks = mma.make_fragment_A(mma.get_slice(0).partition_A(buffers))
+    return [blocks[None, None, j, stage] for j in range(cute.size(buffers.shape[1]) // BLOCK)]
 
 
 def left_blocks(mma: Any, fragment: Any) -> list[Any]:
@@ -147,26 +160,35 @@ def load_transposed(tile: Int32, dtype: Any) -> Any:
         cute.recast_tensor(found, Int32),
         "ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {$0, $1, $2, $3}, [$4];",
     )
-    for j in range(L // BLOCK):
+    for j in range(ROWS // BLOCK):
         for i, word in enumerate(ptx.ptx(text, _transposing(tile, j), results=(Int32,) * 4)):
             words[4 * j + i] = word
     return found
 
 
+def load_block(tile: Int32, j: int) -> list[Float32]:
+    """Return the warp's rows of one block of bfloat16 columns. Further tiles follow the first."""
+    text, (other, own) = "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];", divmod(j, ROWS // BLOCK)
+    return unpacked(ptx.ptx(text, _straight(tile, own) + other * 2 * ROWS**2, results=(Int32,) * 4))
+
+
 def store_transposed(tile: Int32, fragment: Any) -> None:
-    for j in range(L // BLOCK):
+    for j in range(ROWS // BLOCK):
         _store_matrices(_transposing(tile, j), part_of(fragment, 8 * j, 8), ".trans")
 
 
 def store_block(tile: Int32, j: Any, block: Any) -> None:
     """Store the warp's rows of one block of columns."""
-    _store_matrices(_swizzled(tile, (thread() >> 5) * BLOCK + (lane() & 15), 2 * j + (lane() >> 4)), block, "")
+    _store_matrices(_straight(tile, j), block, "")
 
 
 def _store_matrices(address: Int32, block: Any, mode: str) -> None:
-    words = cute.recast_tensor(block, Int32)
     text = f"stmatrix.sync.aligned.m8n8.x4{mode}.shared.b16 [$0], {{$1, $2, $3, $4}};"
-    ptx.ptx(text, address, *(words[i] for i in range(4)))
+    ptx.ptx(text, address, *words_of(block))
+
+
+def _straight(tile: Int32, j: Any) -> Int32:
+    return _swizzled(tile, (thread() >> 5) * BLOCK + (lane() & 15), lane() >> 4) ^ j * 2 * BLOCK
 
 
 def _transposing(tile: Int32, j: int) -> Int32:
@@ -177,3 +199,19 @@ def _transposing(tile: Int32, j: int) -> Int32:
 def _swizzled(tile: Int32, row: Int32, part: Int32) -> Int32:
     """Return the address of 16 bytes of a row of 128."""
     return tile + (row * 128 + (part ^ (lane() & 7)) * 16)
+
+
+def folded(low: Sequence[Float32], high: Sequence[Float32], distance: int) -> list[Float32]:
+    """Add up two lanes that are so far apart. The lower gets the sums of `low`, and the higher those of `high`."""
+    is_high = (lane() & distance) != 0
+    return [
+        ptx.select(is_high, other, one) + arch.shuffle_sync_bfly(ptx.select(is_high, one, other), distance)
+        for one, other in zip(low, high, strict=True)
+    ]
+
+
+def summed(value: Float32, lanes: int) -> Float32:
+    """Return the sum over so many neighbouring lanes, to each of them."""
+    for power in range(lanes.bit_length() - 1):
+        value += arch.shuffle_sync_bfly(value, 1 << power)
+    return value
