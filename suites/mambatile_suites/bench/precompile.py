@@ -41,7 +41,8 @@ def compile_tasks(entries: list[Entry], device: torch.device) -> list[Callable[[
     for entry in entries:
         tuning = operator_of(entry.case).tuning
         is_plain = not entry.configuration and entry.source != OWN_AUTOTUNER
-        if is_plain and entry.source == POLICY:  # the Hopper kernel alone, which needs no inputs to compile
+        # The Hopper kernel alone needs no inputs to compile. A backward pass has cuTile kernels too.
+        if is_plain and entry.source == POLICY and not operator_of(entry.case).is_gradients:
             kernels = cute_kernels(entry.case, gpu_of(device))
             wanted |= {_mark([repr(each)]): partial(_compile_cute, each) for each in kernels}
         elif (

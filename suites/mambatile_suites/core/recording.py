@@ -29,8 +29,12 @@ def record(case: NamedCase, backend: str, gpu: Gpu, launches: list[Launch]) -> N
 
 
 def runs_on_cute(case: NamedCase, gpu: Gpu) -> bool:
-    """Return whether `auto` takes the Hopper kernel for a case on this machine."""
+    """Return whether `auto` takes a Hopper kernel for a case on this machine."""
     return has_hopper_kernel() and bool(cute_kernels(case, gpu))
+
+
+def has_fused_backward(case: NamedCase, gpu: Gpu) -> bool:
+    return has_hopper_kernel() and any(each.name == "hopper_gradients" for each in cute_kernels(case, gpu))
 
 
 @cache

@@ -15,14 +15,16 @@ from mambatile.runtime.cute import kernels, toolchain
 from mambatile.runtime.cute.kernels import CuteKernel
 from mambatile.runtime.launch import Gpu
 from mambatile.runtime.setup_fault import SetupFault
+from mambatile.ssd.backward.cute import call as backward
 from mambatile.ssd.cute import policy
+from mambatile.ssd.cute.call import Arrays
 from mambatile.ssd.cute.config import DSTATE_TILES, Config
 from mambatile.ssd.problem import Shape
 from mambatile_suites.core import registry
 from mambatile_suites.core.recording import meta_inputs, record
 from mambatile_suites.kernel_checks.compilation.launches import built_in_launches
 from mambatile_suites.kernel_checks.compilation.resources import Resources, scheduling_fault
-from mambatile_suites.operators.scan.implementations import CUTE_CASES
+from mambatile_suites.operators.scan.implementations import CUTE_CASES, CUTE_GRADIENT_CASES
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="CuTe DSL has wheels only for Linux")
 H100 = Gpu("H100", 90, 132)
@@ -34,6 +36,7 @@ EVERY_CONFIG = {
     for gated in (False, True)
     for config in policy.configs(Shape(1, 1, 2, 1, 64, dstate, dtype, gated, 1))
 }
+EVERY_BACKWARD_CONFIG = set(map(backward.Config, backward.DSTATE_TILES))
 
 
 def launches_of(name, backend="auto", gpu=H100):
@@ -80,9 +83,8 @@ def test_auto_takes_it_for_a_model_on_hopper_alone_and_cutile_never_does():
 def test_slices_of_a_projection_are_not_copied(layout, copied):
     name = f"b2-l4001-h24-n128-bf16-z-bias-softplus-{layout}"
     inputs, (launch,) = meta_inputs(registry.parse_case(name)), launches_of(name, "cute")
-    assert [each is not inputs[name] for name, each in zip("xBCz", launch.arguments[1], strict=False)] == [
-        name in copied for name in "xBCz"
-    ]
+    given = Arrays._make(launch.arguments[: len(Arrays._fields)])
+    assert "".join(name for name in "xBCz" if getattr(given, name) is not inputs[name]) == copied
 
 
 def test_auto_takes_cutile_for_one_head_of_a_very_long_row():
@@ -121,13 +123,47 @@ def test_without_cute_dsl_auto_says_once_why_it_uses_cutile(monkeypatch):
 @pytest.mark.parametrize("sms", [114, 132])
 def test_its_own_cases_reach_every_configuration_and_every_kind_of_plan(sms):
     found = [each for case in CUTE_CASES for each in launches_of(case.name, "cute", Gpu("Hopper", 90, sms))]
-    plans = [each.arguments[0][2] for each in found]
+    plans = [each.arguments[-3] for each in found]
     assert {each.kernel.config for each in found} == EVERY_CONFIG
     assert {(plan.is_relay, plan.segments > 1) for plan in plans} == {(False, False), (True, False), (False, True)}
 
 
+def fused_in(name, backend="auto", gpu=H100):
+    return [each for each in on_cute(launches_of(name, backend, gpu)) if each.kernel.name == "hopper_gradients"]
+
+
+def test_the_backward_pass_is_fused_for_a_model_and_its_layer_on_hopper():
+    assert fused_in(f"grad-{MODEL}")
+    assert fused_in("layergrad-b4-l4096-h80-n128-bf16-norm-packed")
+    assert not fused_in(f"grad-{MODEL}", "cutile")
+    assert not fused_in(f"grad-{MODEL}", gpu=Gpu("B200", 100, 148))
+
+
+@pytest.mark.parametrize("words", ["n256-bf16", "n128-fp16", "n128-bf16-Dp", "n128-bf16-misaligned", "n64-bf16-only.x"])
+def test_other_backward_passes_are_cutiles(words):
+    assert launches_of(f"grad-b2-l300-h4-{words}")
+    assert not fused_in(f"grad-b2-l300-h4-{words}")
+
+
+def test_the_backward_kernels_cases_reach_its_configurations_and_ways_to_deal_items():
+    found = [each for case in CUTE_GRADIENT_CASES for each in fused_in(case.name)]
+    sizes = [each.arguments[-3] for each in found]
+    assert {each.kernel.config for each in found} == EVERY_BACKWARD_CONFIG
+    assert {each.splits > 1 for each in sizes} == {backward.count_items(e) > e.blocks for e in sizes} == {False, True}
+
+
+@pytest.mark.parametrize("splits", [1, 2, 5])
+def test_the_backward_kernels_items_take_each_head_of_each_chunk_once(splits):
+    sizes = backward.Sizes(2, 300, 15, 3, 64, 64, 0, 3, splits, 4)
+    items = [backward.item_of(sizes, number) for number in range(backward.count_items(sizes))]
+    taken = [(each.batch, each.token, each.group, head) for each in items for head in range(each.first, each.stop)]
+    assert taken == [(row, token, head // 5, head) for row in (0, 1) for token in (0, 128, 256) for head in range(15)]
+
+
 def test_the_compile_check_has_every_configuration_on_hopper_and_none_elsewhere():
-    assert {each.kernel.config for each in on_cute(built_in_launches(90).values())} == EVERY_CONFIG
+    assert {
+        each.kernel.config for each in on_cute(built_in_launches(90).values())
+    } == EVERY_CONFIG | EVERY_BACKWARD_CONFIG
     assert not on_cute(built_in_launches(100).values())
 
 
@@ -152,7 +188,7 @@ def in_a_new_process():
 
 def test_a_kernel_is_compiled_once_and_then_loaded_from_the_disk(monkeypatch, tmp_path):
     monkeypatch.setenv("MAMBATILE_CACHE_DIR", str(tmp_path))
-    kernel = CuteKernel("hopper_walk", "mambatile.ssd.cute.kernel", Config("bfloat16", 64, 1, False))
+    kernel = CuteKernel("hopper_walk", "mambatile.ssd.cute.kernel", Config("bfloat16", 64, 1, False), tuple)
     with in_a_new_process():
         assert callable(kernels.launcher(kernel))
     assert [path.suffix for path in (tmp_path / "cute").iterdir()] == [".o"]
@@ -175,5 +211,5 @@ def test_after_a_kernel_failed_to_load_the_next_one_raises_and_is_not_tried(monk
     monkeypatch.setattr(kernels, "_failures", [])
     for message in ("^out of memory", r"after one has failed: out of memory\. Restart the process"):
         with pytest.raises(RuntimeError, match=message):
-            kernels.start(CuteKernel("a", "b", 0), 0, ())
+            kernels.start(CuteKernel("a", "b", 0, tuple), 0, ())
     assert len(calls) == 1

@@ -1,4 +1,4 @@
-"""The Hopper kernel's own PTX, through its real launchers, on an emulator. `ptx_machine` says what that can show."""
+"""The Hopper kernels' own PTX, through their real launchers, on an emulator. `ptx_machine` says what that can show."""
 
 import random
 import sys
@@ -16,7 +16,8 @@ from mambatile.prefill import api
 from mambatile.runtime import launch
 from mambatile.runtime.cute.kernels import CuteKernel, compiled_as
 from mambatile.ssd import backends
-from mambatile.ssd.cute import backend, policy
+from mambatile.ssd.backward.cute import host
+from mambatile.ssd.cute import policy
 from mambatile_suites.check.examine import Depth, Examiner, Outcome
 from mambatile_suites.core import registry, storage
 from mambatile_suites.core.supports import Supports
@@ -31,19 +32,40 @@ def program_of(kernel):
     return ptx_machine.parse(compiled_as(kernel, "ptx").decode())
 
 
-def emulate(each, spans, resident):
-    (arrays, sizes, plan, *limits), program = each.arguments[0], program_of(each.kernel)
+def scalars_of(bound):
+    for each in bound:
+        if isinstance(each, tuple):
+            yield from scalars_of(each)
+        else:
+            yield ptx_machine.encode(each, "f32") if isinstance(each, float) else each
+
+
+def walk_parameters(kernel, arrays, sizes, *rest):
+    """Return its tensor maps, its other parameters and its warps."""
     batch, length, heads, groups, headdim, dstate, *_ = sizes
     by_head, by_group = (headdim, 64, length, heads, batch), (dstate, 64, length, groups, batch)
-    maps = [
-        ptx_machine.TensorMap(address, axes, (token, token, head, row))
-        for (address, _, row, token, head), axes in zip(
-            arrays, (by_head, by_group, by_group, by_head, by_head), strict=False
-        )
-    ]
-    scalars = [*(field for array in arrays for field in array), *sizes, *plan, *ptx_machine.encode(limits, "f32")]
-    parameters = dict([*zip(program.scalars, scalars, strict=True), *zip(program.tensor_maps, maps, strict=False)])
-    warps = 4 * (2 + each.kernel.config.tiles)
+    shapes = zip(arrays, (by_head, by_group, by_group, by_head, by_head), strict=False)
+    maps = [ptx_machine.TensorMap(at, axes, (token, token, head, row)) for (at, _, row, token, head), axes in shapes]
+    return maps, (arrays, sizes, *rest), 4 * (2 + kernel.config.tiles)
+
+
+def gradient_parameters(kernel, mapped, arrays, sizes, *rest):
+    batch, length, heads, groups, headdim, dstate, _, chunks, *_ = sizes
+    by_head, by_group = (headdim, length, heads, batch), (dstate, length, groups, batch)
+    of_states = dstate, headdim, heads, batch * chunks
+    shapes = zip(mapped, (*[by_head] * 3, *[by_group] * 4, by_head, of_states, of_states), strict=True)
+    maps = [ptx_machine.TensorMap(at, axes, (row, head, outer)) for (at, _, outer, row, head), axes in shapes]
+    return maps, (arrays, sizes, *rest), 12
+
+
+def emulate(each, resident):
+    kernel, program = each.kernel, program_of(each.kernel)
+    describe = {"hopper_walk": walk_parameters, "hopper_gradients": gradient_parameters}[kernel.name]
+    maps, rest, warps = describe(kernel, *kernel.bind(*each.arguments))
+    scalars = zip(program.scalars, scalars_of(rest), strict=True)
+    parameters = dict([*scalars, *zip(program.tensor_maps, maps, strict=False)])
+    memories = [tensor.untyped_storage() for tensor in each.arguments if isinstance(tensor, torch.Tensor)]
+    spans = [(memory.data_ptr(), memory.data_ptr() + memory.nbytes()) for memory in memories]
     blocks = [ptx_machine.Block(number, warps, parameters, spans) for number in range(each.grid[0])]
     ptx_machine.run_grid(program, blocks, resident, random.Random(0))
 
@@ -51,22 +73,9 @@ def emulate(each, spans, resident):
 @contextmanager
 def emulated(sms, resident=2):
     """The policy plans for so many SMs, and the GPU has room for so many blocks."""
-    spans = []
-
-    def noting(describe):
-        def noted(tensor):
-            if tensor is not None:
-                memory = tensor.untyped_storage()
-                spans.append((memory.data_ptr(), memory.data_ptr() + memory.nbytes()))
-            return describe(tensor)
-
-        return noted
 
     def run(each):
-        if not isinstance(each.kernel, CuteKernel):
-            return interpreter.run(each)
-        emulate(each, spans, resident)
-        return spans.clear()
+        return emulate(each, resident) if isinstance(each.kernel, CuteKernel) else interpreter.run(each)
 
     with mambatile_reference.interpret(90, sms):
         interpreter = launch.stand_in_for(CPU)
@@ -75,7 +84,7 @@ def emulated(sms, resident=2):
         mambatile.backend("cute"),
         mock.patch.dict(vars(backends.dispatch.backends["cute"]), unavailable=lambda device: None),
         mock.patch.dict(vars(api.dispatch.backends["cute"]), unavailable=lambda device: None),
-        mock.patch.multiple(backend, array_of=noting(backend.array_of), _mapped=noting(backend._mapped)),
+        mock.patch.object(host, "cute_obstacle", return_value=None),
     ):
         yield interpreter.gpu
 
@@ -90,6 +99,13 @@ def examined(name, sms, depth=Depth.ONE_CALL, resident=2):
 
 def test_a_packed_row_with_every_option_equals_the_reference():
     assert examined("b1-l150-h2-n64-bf16-slow-Dp-z-bias-softplus-limit-init-packed-sliced", 1).element_share > 0
+
+
+def test_so_do_its_gradients():
+    name = "grad-b1-l140-h1-n64-bf16-slow-D-bias-softplus-init-packed"
+    with mock.patch.object(host, "launch", wraps=host.launch) as fused:
+        assert examined(name, 1).element_share > 0
+    assert fused.called
 
 
 @pytest.mark.slow
@@ -110,6 +126,12 @@ def test_a_packed_row_with_every_option_equals_the_reference():
         ("prefill-r7-l150-h4-g2-p24-n24-fp16-slow-Dp-z-big-stateless-fresh-padded-empty-int64", 3),
         ("prefill-r2-l900-h1-n64-bf16-slow-statefp16-limit-given-checkpoints", 8),
         (f"prefill-r12-l100-h2-n64-bf16-slow-{SERVED}-checkpoints", 2),
+        ("grad-b2-l300-h4-g2-n128-bf16-slow-D-z-bias-softplus-limit-init-packed-sliced", 3),
+        ("grad-b1-l130-h7-p80-n72-bf16-slow-D-bias-init-packed-at70-dt32", 8),
+        ("grad-b2-l9-h2-p8-n8-bf16-fast-D-softplus-spikes", 1),
+        ("grad-b1-l200-h2-p128-n128-bf16-extreme-idle-init-packed-seqs60-falling", 1),
+        ("grad-b1-l200-h2-n64-bf16-slow-negative-init-stateonly", 1),
+        ("layergrad-b1-l150-h2-n64-bf16-norm-packed", 2),
     ],
 )
 def test_it_equals_the_reference(name, sms):
@@ -118,7 +140,12 @@ def test_it_equals_the_reference(name, sms):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", ["b1-l500-h1-n64-bf16-slow-D-init-packed", f"prefill-r3-l200-h1-n64-bf16-slow-{SERVED}"]
+    "name",
+    [
+        "b1-l500-h1-n64-bf16-slow-D-init-packed",
+        f"prefill-r3-l200-h1-n64-bf16-slow-{SERVED}",
+        "grad-b1-l300-h1-n64-bf16-slow-D-init-packed",
+    ],
 )
 def test_no_sequence_changes_a_bit_of_another(name):
     assert "isolation" in examined(name, 4, Depth.SAME_SHAPE).held

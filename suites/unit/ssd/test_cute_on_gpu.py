@@ -47,7 +47,7 @@ def test_every_configuration_and_plan_gives_the_same_bits(name, monkeypatch):
 def test_it_ends_with_the_same_bits_on_far_fewer_sms_than_it_planned_for(name, claimed, monkeypatch):
     expected, larger, plans, run = result_of(name), replace(launch.gpu_of(GPU), multiprocessors=claimed), [], launch.run
     monkeypatch.setattr(launch, "gpu_of", lambda _: larger)
-    monkeypatch.setattr(launch, "run", lambda each, device: (plans.append(each[-1].arguments[0][2]), run(each, device)))
+    monkeypatch.setattr(launch, "run", lambda each, device: (plans.append(each[-1].arguments[-3]), run(each, device)))
     assert storage.same_bits(result_of(name), expected)
     assert [(plan.blocks, plan.is_relay) for plan in plans] == [(claimed, name == RELAYED)]
 

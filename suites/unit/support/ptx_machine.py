@@ -1,4 +1,4 @@
-"""Runs the PTX of our Hopper kernel on CPU memory. It has only the instructions that this kernel uses.
+"""Runs the PTX of our Hopper kernels on CPU memory. It has only the instructions that they use.
 
 Warps take turns at random, some far slower than others, and only a few blocks are resident. TMA loads land late and
 stores read late. So a wrong barrier shows as a wrong result or a deadlock. Proxy fences, wgmma's asynchrony and all
@@ -38,7 +38,8 @@ ARITHMETIC = {
 LOGIC = {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor, "not": np.invert}
 COMPARISONS = {
     "eq": np.equal,
-    "ne": np.not_equal,
+    "ne": lambda a, b: (a < b) | (a > b),
+    "neu": np.not_equal,
     "lt": np.less,
     "le": np.less_equal,
     "gt": np.greater,
@@ -167,6 +168,11 @@ class Block:
                     there[:] = self.halves[places[:columns]]
         if barrier:
             self.arrive(barrier, 0, -TILE * ROW_BYTES)
+
+    def copy_bytes(self, target, source, size, barrier):
+        assert not any(each % 16 for each in (target, source, size))
+        self.memory(target, size, True)[:] = self.memory(source, size)
+        self.arrive(barrier, 0, -size)
 
     def operand(self, descriptor, rows, kind, is_transposed):
         """Return these rows of a wgmma's operand, with their 16 columns."""
@@ -310,6 +316,7 @@ class Warp:
         lane = self[lane].astype(int)
         assert self[clamp][0] == (0 if words[2] == "up" else 31)
         sources = {"idx": lane & 31, "bfly": LANE ^ lane, "up": np.where(lane <= LANE, LANE - lane, LANE)}
+        sources["down"] = np.where(LANE + lane < 32, LANE + lane, LANE)
         self[result] = self[value][sources[words[2]]]
 
     def do_bar(self, words, *_):
@@ -335,6 +342,10 @@ class Warp:
         block = self.block
         while words[3] == "wait_group" and block.stores:
             block.stores.pop(0)()
+        if words[3].startswith("shared"):
+            (target,), (source,), (barrier,) = (self.address(operands[i], i != 1) for i in (0, 1, 3))
+            block.memory(target, int(operands[2]), True)[:] = 0xFF
+            block.loads.append(partial(block.copy_bytes, target, source, int(operands[2]), barrier))
         if words[3] != "tensor":
             return
         is_load = words[5].startswith("shared")

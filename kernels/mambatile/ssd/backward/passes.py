@@ -11,7 +11,7 @@
     compute_out, reversed     dx
 
 No kernel adds to memory that another block adds to, so each run gives the same bits. dx comes last, and can take the
-memory that the states held.
+memory that the states held. Where it serves, `hopper_gradients` takes the place of the three `_gradients` and of dx's.
 """
 
 from collections.abc import Collection, Mapping
@@ -27,9 +27,10 @@ from mambatile.runtime.registration import new_contiguous
 from mambatile.runtime.replay import replayed
 from mambatile.ssd import chunk_cumsum, compute_out, finite, fwd_pass_state, wide, workspace
 from mambatile.ssd.backward import channel_gradients, group_gradients, pair_gradients, step_gradients, totals
+from mambatile.ssd.backward.cute import host as hopper
 from mambatile.ssd.backward.group_gradients import Walk
 from mambatile.ssd.backward.policy import Config
-from mambatile.ssd.backward.space import config_for
+from mambatile.ssd.backward.space import config_for, is_fixed
 from mambatile.ssd.problem import PER_ROW, TENSORS, ScanProblem
 from mambatile.ssd.steps import SHARE
 from mambatile.ssd.tiles import operand_dtype
@@ -88,15 +89,17 @@ def _passes(
     if problem.seq_idx is not None:
         problem, dout = finite.with_exchangeable_operands(problem), finite.exchangeable(dout)
     gpu, inputs = gpu_of(device), (*problem.tensors, dout, dfinal, *into.values())
-    config, by_channel = config_for(shape, gpu, device), problem.D is not None and problem.D.ndim == 2
+    is_fused = not is_fixed() and not OF_THE_HEADS.isdisjoint(wanted) and hopper.serves(problem, dout, into)
+    config = hopper.config_for(shape, gpu) if is_fused else config_for(shape, gpu, device)
+    by_channel = problem.D is not None and problem.D.ndim == 2
     dtypes = [None if each is None else each.dtype for each in inputs]
     key = (shape, config, gpu, tuple(wanted), tuple(into), by_channel, *dtypes, problem.dt_softplus, *problem.dt_limit)
-    found = replayed(key, partial(_plan, problem, config, gpu, wanted, list(into)), inputs, device)
+    found = replayed((key, is_fused), partial(_plan, problem, config, is_fused, gpu, wanted, [*into]), inputs, device)
     return [each.sum((0, 1)) if by_channel and name == "D" else each for name, each in zip(wanted, found, strict=True)]
 
 
 def _plan(
-    like: ScanProblem, config: Config, gpu: Gpu, wanted: Collection[str], given: list[str], *inputs: Any
+    like: ScanProblem, config: Config, is_fused: bool, gpu: Gpu, wanted: Collection[str], given: list[str], *inputs: Any
 ) -> tuple[list[Launch], list[Tensor]]:
     problem = replace(like, cu_seqlens=None, **dict(zip(TENSORS, inputs, strict=False)))
     dy, dfinal, *into = inputs[len(TENSORS) :]
@@ -124,29 +127,36 @@ def _plan(
     spare = found["x"] if dy.dtype == x.dtype and finite.is_exchangeable(found["x"]) else None
     reverse, backward = walked(Operands(dy, problem.C, problem.B, problem.D, None, dfinal, reverse=True), spare)
     if not OF_THE_HEADS.isdisjoint(wanted):
-        launches += _of_the_heads(problem, dy, work, (forward, backward), config, found)
+        launches += _of_the_heads(problem, dy, work, (forward, backward), config, found, gpu if is_fused else None)
     if "D" in wanted and found["D"].ndim == 2:
         found["D"] = channel_gradients.allocate_skip_parts(x)
         launches.append(channel_gradients.skip_launch(dy, x, found["D"]))
-    if "x" in wanted:
+    if "x" in wanted and not is_fused:
         launches.append(compute_out.launch(shape, reverse, work, backward.states, found["x"], config.dx, gpu))
     return launches, [found[name] for name in wanted]
 
 
 def _of_the_heads(
-    problem: ScanProblem, dy: Tensor, work: Workspace, walks: tuple[Walk, Walk], config: Config, found: Gradients
-) -> list[Launch]:
+    problem: ScanProblem, dy: Tensor, work: Workspace, walks: tuple[Walk, Walk], config: Config, found: Gradients,
+    fused_on: Gpu | None,
+) -> list[Launch]:  # fmt: skip
     shape, dB, dC = problem.shape, found["B"], found["C"]
     runs = shape.groups * min(config.runs.splits, shape.heads // shape.groups)
-    pairs = pair_gradients.allocate(problem, work, runs, config.pair_gradients)
     groups = group_gradients.allocate(problem, work, dB, dC, runs, config.group_gradients)
     steps = step_gradients.allocate(problem, work, found["dt"])
+    if fused_on:
+        launches = [hopper.launch(problem, dy, work, walks, (found["x"], groups.dB, groups.dC), steps, fused_on)]
+    else:
+        pairs = pair_gradients.allocate(problem, work, runs, config.pair_gradients)
+        launches = [
+            pair_gradients.launch(problem, dy, work, pairs, config.pair_gradients),
+            group_gradients.launch(problem, dy, work, (*walks, pairs.dscores), groups, config.group_gradients),
+            step_gradients.launch(problem, work, pairs.sums, groups.sums, steps),
+        ]
     # A sum that no input has goes to spare memory.
     sums = [found[n] if n in found and found[n].ndim == 1 else new_contiguous(problem.A) for n in step_gradients.PARTS]
     return [
-        pair_gradients.launch(problem, dy, work, pairs, config.pair_gradients),
-        group_gradients.launch(problem, dy, work, (*walks, pairs.dscores), groups, config.group_gradients),
-        step_gradients.launch(problem, work, pairs.sums, groups.sums, steps),
+        *launches,
         totals.of_heads(steps.parts, *sums),
         *([totals.of_runs(groups.dB, groups.dC, dB, dC)] if runs > shape.groups else []),
     ]

@@ -29,6 +29,10 @@ def fixed(config: Config) -> AbstractContextManager[None]:
     return setting(_fixed, config)
 
 
+def is_fixed() -> bool:
+    return _fixed.get() is not None
+
+
 def config_for(shape: Shape, gpu: Gpu, device: torch.device) -> Config:
     if config := _fixed.get():
         return config

@@ -57,5 +57,8 @@ COMPILED = {  # with the backends
         for gate in ("", "-z")
     },
 }
-# It has every backward kernel, and its forward pass is compiled as a case of the scan anyway.
-COMPILED_GRADIENTS = {"grad-b2-l3001-h24-n128-c256-bf16-Dp-z-bias-softplus": ("cutile",)}
+COMPILED_GRADIENTS = {
+    # It has every backward kernel in cuTile, and its forward pass is compiled as a case of the scan anyway.
+    "grad-b2-l3001-h24-n128-c256-bf16-Dp-z-bias-softplus": ("cutile",),
+    **{f"grad-b4-l4096-h128-n{dstate}-bf16-D": ("cute",) for dstate in (64, 128)},
+}

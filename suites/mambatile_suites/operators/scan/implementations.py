@@ -29,9 +29,10 @@ from mambatile_suites.core.implementation import (
     of_ours,
     on_backend,
 )
-from mambatile_suites.core.recording import runs_on_cute
+from mambatile_suites.core.recording import has_fused_backward, runs_on_cute
 from mambatile_suites.core.supports import Supports, supports
 from mambatile_suites.operators.scan.case import Case
+from mambatile_suites.operators.scan.grad_case import GradCase
 from mambatile_suites.operators.scan.inputs import shape_of
 from mambatile_suites.operators.scan.known_faults import KNOWN
 
@@ -51,6 +52,14 @@ CUTE_CASES = cases_of(
     "b5-l900-h33-g11-n64-bf16-slow-D-init-graph",
     "b5-l900-h33-g11-n128-fp16-slow-D-init-packed-stream",
     "b40-l70-h20-p80-n64-bf16-slow-D-init",
+)
+# Both configurations of the backward kernel, with a group in one run and in several, and more items than blocks.
+CUTE_GRADIENT_CASES = cases_of(
+    GradCase,
+    "grad-b1-l384-h2-n128-bf16-slow-D-init-s1",
+    "grad-b2-l700-h26-g2-p80-n48-bf16-slow-D-z-bias-softplus-limit-init-packed-sliced",
+    "grad-b3-l1100-h10-g5-n128-bf16-slow-D-bias-softplus-init-packed-graph",
+    "grad-b5-l3400-h3-n64-bf16-slow-D-init",
 )
 TILEGYM_SUPPORTS = supports(
     options=["D", "initial_states"],
@@ -76,7 +85,7 @@ def implementations(gradients: bool) -> list[Implementation]:
         return of_ours(name, FUNCTION, label, **more)
 
     def of_forward(**fields: Any) -> dict[str, Any]:
-        """Our backends share one backward pass."""
+        """Our cuTile backends share one backward pass."""
         return {} if gradients else fields
 
     def peer(name: str, label: str, ready: Any, language: Language, **more: Any) -> Implementation:
@@ -89,16 +98,23 @@ def implementations(gradients: bool) -> list[Implementation]:
             "cuTile",
             hopper_label=EITHER,
             around_space=_on_the_fastest if gradients else None,
-            **of_forward(configurations=Configurations(_choices, _fixed), outside_space=runs_on_cute),
+            outside_space=has_fused_backward if gradients else runs_on_cute,
+            **of_forward(configurations=Configurations(_choices, _fixed)),
         ),
         of_ours(
             CUTE,
             FUNCTION,
             "CuTe DSL",
             supports=CUTE_SUPPORTS,
-            **of_forward(repeats_ours=runs_on_cute, cases=CUTE_CASES),
+            repeats_ours=runs_on_cute,
+            cases=CUTE_GRADIENT_CASES if gradients else CUTE_CASES,
         ),
-        on_cutile(CUTILE, "cuTile", **of_forward(configurations=Configurations(_choices, _fixed))),
+        on_cutile(
+            CUTILE,
+            "cuTile",
+            repeats_ours=(lambda *call: not has_fused_backward(*call)) if gradients else None,
+            **of_forward(configurations=Configurations(_choices, _fixed)),
+        ),
         on_cutile(THREE_KERNEL, "cuTile three-kernel", **of_forward(repeats_ours=partial(_runs_on_cutile, True))),
         on_cutile(FUSED, "cuTile fused", **of_forward(repeats_ours=partial(_runs_on_cutile, False))),
         of_ours(TORCH, FUNCTION, "PyTorch chunked", tf32=False),
