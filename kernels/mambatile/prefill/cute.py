@@ -38,7 +38,7 @@ def forward(problem: PrefillProblem) -> Tensor:
     y = out if out is not None and is_aligned(out) else x.new_empty(x.shape)
     requests, gpu = len(problem.cu_seqlens) - 1, launch.gpu_of(x.device)
     config = built_in(problem.shape, requests, gpu)
-    teams, pace = policy.count_tiles(problem.shape) // config.tiles, policy.PACES[config.dstate_tile, config.tiles]
+    teams, pace = policy.count_tiles(problem.shape) // config.tiles, policy.pace_of(config)
     # Catching up reads the x of earlier segments, which their outputs must not overwrite.
     at_once = 1 if is_same_memory(x, y) else max(gpu.multiprocessors // teams, 1)
     rows = min(requests * MOST_SEGMENTS, requests + at_once)
@@ -48,7 +48,7 @@ def forward(problem: PrefillProblem) -> Tensor:
     if problem.checkpoint_tokens is not None and len(problem.checkpoint_tokens):
         cutile.write_checkpoints(problem, y)  # before the walk, which overwrites the initial states
     chosen, y_row = (problem.state_indices, problem.has_initial_state), y.unsqueeze(0)
-    log_saving = math.log2(1 - pace.catching_up / pace.walking)
+    log_saving = math.log2(1 - pace.catching_up / pace.cut)
     listing = (problem.cu_seqlens, pool, *map(optional, chosen), table, flags, y_row, at_once, log_saving)
     listing += tuple(each is not None for each in (*chosen, given))
     plan = Plan(min(rows * teams, gpu.multiprocessors), teams, 1, 1)

@@ -43,7 +43,7 @@ def test_every_configuration_and_plan_gives_the_same_bits(name, monkeypatch):
         assert storage.same_bits(result_of(name), expected)
 
 
-@pytest.mark.parametrize(("name", "claimed"), [(RELAYED, 300), (CUT, 800)])
+@pytest.mark.parametrize(("name", "claimed"), [(RELAYED, 300), (CUT, 768)])
 def test_it_ends_with_the_same_bits_on_far_fewer_sms_than_it_planned_for(name, claimed, monkeypatch):
     expected, larger, plans, run = result_of(name), replace(launch.gpu_of(GPU), multiprocessors=claimed), [], launch.run
     monkeypatch.setattr(launch, "gpu_of", lambda _: larger)

@@ -66,6 +66,13 @@ def words_of(fragment: Any) -> list[Int32]:
     return [words[i] for i in range(cute.size(words))]
 
 
+def of_words(words: Sequence[Int32], dtype: Any) -> Any:
+    found = cute.make_rmem_tensor(len(words), Int32)
+    for i, word in enumerate(words):
+        found[i] = word
+    return cute.recast_tensor(found, dtype)
+
+
 def unpacked(pairs: Iterable[Int32]) -> list[Float32]:
     """The compiler would take three instructions for a bfloat16 pair."""
     text = "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xFFFF0000;"

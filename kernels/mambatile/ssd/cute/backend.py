@@ -17,7 +17,8 @@ from mambatile.ssd.cute.config import Config
 from mambatile.ssd.cute.schedule import Plan
 from mambatile.ssd.problem import Result, ScanProblem, Shape
 
-AHEAD = 0
+# How cuTile's time compares with its own estimate, which knows no dtype. The margin is for the error of both.
+IN_FLOAT16, PACKED, MARGIN = 1.3, 1.1, 0.95
 
 
 class Options(Protocol):
@@ -63,7 +64,8 @@ def yields(problem: ScanProblem) -> bool:
 
 @lru_cache(maxsize=4096)
 def _is_slower(shape: Shape, is_packed: bool, gpu: Gpu) -> bool:
-    return policy.chosen(shape, is_packed, gpu).time > cutile_policy.time_on_hopper(shape, gpu)
+    scale = MARGIN * (IN_FLOAT16 if shape.dtype == torch.float16 else 1) * (PACKED if is_packed else 1)
+    return policy.chosen(shape, is_packed, gpu).time > scale * cutile_policy.time_on_hopper(shape, gpu)
 
 
 def forward(problem: ScanProblem) -> Result:
@@ -84,7 +86,7 @@ def walk(
 ) -> Launch:  # fmt: skip
     x, B, C, z = map(aligned, inputs[:4])
     arrays = (x, B, C, y, z, *inputs[4:9], aligned(inputs.sources, PAIR), targets, items, flags)
-    sizes, (low, high) = (*problem.shape[:6], int(problem.dt_softplus), AHEAD), problem.dt_limit
+    sizes, (low, high) = (*problem.shape[:6], int(problem.dt_softplus), policy.pace_of(config).ahead), problem.dt_limit
     return Launch(_kernel(config), (plan.blocks,), (*arrays, sizes, plan, float(low), float(high)))
 
 

@@ -30,4 +30,4 @@ class Sizes(NamedTuple):
     headdim: Any
     dstate: Any
     softplus: Any
-    ahead: Any
+    ahead: Any  # chunks by which the loader prefetches, or 0 for none

@@ -38,6 +38,11 @@ class Config:
         return min(MOST_STAGES, (SHARED_BYTES - fixed) // stage)
 
     @property
+    def looks_ahead(self) -> bool:
+        """Return whether a walk has the registers and the stages to prepare each chunk during the one before."""
+        return self.tiles == 1 and self.stages > 2
+
+    @property
     def registers(self) -> tuple[int, int, int]:
         """Of a thread that feeds, that mixes and that walks."""
         return (96, 152, 256) if self.tiles == 1 else (72, 72, 184)

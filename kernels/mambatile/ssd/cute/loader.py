@@ -57,11 +57,11 @@ def load(block: Block, maps: Maps) -> None:
             arch.sync_warp()
             _load_chunk(block, maps, turn, kind == blocks.WALK, (rows - L, first, batch), tile, group)
             ptx.store_shared(_record(block, turn), first, select(kind == blocks.WALK, rows, Int32(0)), tile, batch)
-            _store_chunk(block, maps, turn - stages)
+            if (kind == blocks.WALK) | (chunk < stages):
+                _store_chunk(block, maps, turn - stages)
             if (block.sizes.ahead > 0) & (chunk + block.sizes.ahead < chunks):
-                _prefetch(
-                    block, maps, kind == blocks.WALK, (Int32(0), first + block.sizes.ahead * L, batch), tile, group
-                )
+                later = Int32(0), first + block.sizes.ahead * L, batch
+                _prefetch(block, maps, kind == blocks.WALK, later, tile, group)
             turn += 1
         barriers.arrive(block, blocks.RELEASED, count)
         count += 1
@@ -90,6 +90,7 @@ def _load_chunk(block: Block, maps: Maps, turn: Int32, walks: Any, at: Any, tile
 
 @cute.jit
 def _prefetch(block: Block, maps: Maps, walks: Any, at: Any, tile: Int32, group: Int32) -> None:
+    """Into the L2 cache. One block in eight does it for B and C."""
     for own in range_constexpr(block.config.tiles):
         tma.prefetch(maps.x, block.xs, _origin(at, *head_and_channel(block, tile + own)))
     if tile % 8 == 0:
@@ -112,11 +113,12 @@ def _record(block: Block, turn: Int32) -> Int32:
 def _store_chunk(block: Block, maps: Maps, turn: Int32) -> None:
     first, rows, tile, batch = map(arch.make_warp_uniform, ptx.load_shared(_record(block, turn), Int32, 4))
     if (turn >= 0) & (rows == L):
+        arch.fence_view_async_shared()
         for own in range_constexpr(block.config.tiles):
             origin = _origin((0, first, batch), *head_and_channel(block, tile + own))
             tma.store(maps.y, block.xs, slot_of(block, turn, own), origin)
         arch.cp_async_bulk_commit_group()
-    elif turn >= 0:
+    elif (turn >= 0) & (rows > 0):
         for other in cutlass.range(block.config.tiles, unroll=1):
             _store_rows(block, slot_of(block, turn, other), rows, first, batch, tile + other)
 
@@ -132,4 +134,5 @@ def _store_rows(block: Block, slot: Int32, rows: Int32, first: Int32, batch: Int
             values = ptx.load_shared(buffer + row * 2 * P + (part ^ (row & 7)) * 16, Int32, 4)
             address = address_of(y, batch, first + token, head) + Int64(2 * channel + 16 * part)
             ptx.ptx("st.global.v4.b32 [$0], {$1, $2, $3, $4};", address, *values)
+    arch.fence_view_async_shared()  # before the next x arrives here
     arch.sync_warp()

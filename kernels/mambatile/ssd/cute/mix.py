@@ -6,7 +6,7 @@ A warp has one block of rows. Left of the diagonal, the decay is a factor for th
 the block on the diagonal needs an exponential for each element. The zeros right of it are written once.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import cutlass
 import cutlass.cute as cute
@@ -23,6 +23,14 @@ from mambatile.ssd.cute.block import Block, in_line, line, operand_type, own_blo
 from mambatile.ssd.cute.config import BLOCK, DT, LOG_DECAY, MIX_STAGES, MIX_UNIT, TILE_BYTES, WEIGHT, L
 
 BLOCKS = L // BLOCK
+
+
+class _Factors(NamedTuple):
+    """Of a warp's scores."""
+
+    rows: list[Float32]  # left of the diagonal
+    columns: list[Float32]
+    diagonal: list[Float32]
 
 
 @cute.jit
@@ -55,41 +63,51 @@ def _mix_chunk(block: Block, turn: Int32, warp: Int32) -> None:
     mma = fragments.mma_of(operand_type(config), L, OperandMajorMode.K, warpgroup.OperandSource.SMEM)
     left = fragments.left_operand(mma, block.cs, stage)
     scores = cute.make_rmem_tensor(32, Float32)
-    barriers.wait(block, blocks.DONE, turn - MIX_STAGES)
     fragments.multiply(mma, scores, left, fragments.right_operand(mma, block.bs, stage), adds=False)
+    early = _factors(block, turn, 0, warp, BLOCKS - 1) if config.tiles == 1 else None  # two have no registers for it
+    barriers.wait(block, blocks.DONE, turn - MIX_STAGES)
     warpgroup.wait_group(0)
-    _mix_tiles(block, turn, warp, scores)
+    _mix_tiles(block, turn, warp, scores, early)
     arch.fence_view_async_shared()
 
 
 @cute.jit
-def _mix_tiles(block: Block, turn: Int32, warp: Int32, scores: Any) -> None:
+def _mix_tiles(block: Block, turn: Int32, warp: Int32, scores: Any, early: Any) -> None:
     """Registers have no index at run time, so each warp has code of its own."""
     for diagonal in range_constexpr(BLOCKS):
         if warp == diagonal:
             for own in range_constexpr(block.config.tiles):
-                _mix_rows(block, turn, own, diagonal, scores)
+                _mix_rows(block, turn, own, diagonal, scores, early)
 
 
-def _mix_rows(block: Block, turn: Int32, own: int, diagonal: int, scores: Any) -> None:
-    slot, rows = blocks.slot_of(block, turn, own), [in_line(first_row()) + 8 * row for row in range(2)]
-    logs = line(block, slot, LOG_DECAY)
-    gt, gs = [ptx.load_shared(logs + row, Float32) for row in rows], own_block(logs, diagonal)
-    d, values = own_block(line(block, slot, DT), diagonal), []
-    if diagonal:
-        edge = ptx.load_shared(logs + in_line(diagonal * BLOCK - 1), Float32)
-        weights = [w for j in range(diagonal) for w in own_block(line(block, slot, WEIGHT + diagonal - 1), j)]
-        decays = [exp2(each - edge) for each in gt]
-        values = [scores[i] * weights[column(i)] * decays[half(i)] for i in range(8 * diagonal)]
+def _rows() -> list[Int32]:
+    return [in_line(first_row()) + 8 * row for row in range(2)]
+
+
+def _factors(block: Block, turn: Int32, own: int, warp: Any, left_blocks: int) -> _Factors:
+    """Those of columns that are not left of the warp's diagonal mean nothing."""
+    slot = blocks.slot_of(block, turn, own)
+    logs, d = line(block, slot, LOG_DECAY), own_block(line(block, slot, DT), warp)
+    gt, gs = [ptx.load_shared(logs + row, Float32) for row in _rows()], own_block(logs, warp)
+    diagonal = [d[column(i)] * exp2(gt[half(i)] - gs[column(i)]) for i in range(8)]
+    if not left_blocks:
+        return _Factors([], [], diagonal)
+    edge = ptx.load_shared(logs + in_line(warp * BLOCK - 1), Float32)
+    weights = [each for j in range(left_blocks) for each in own_block(line(block, slot, WEIGHT + warp - 1), j)]
+    return _Factors([exp2(each - edge) for each in gt], weights, diagonal)
+
+
+def _mix_rows(block: Block, turn: Int32, own: int, diagonal: int, scores: Any, early: _Factors | None) -> None:
+    slot, factors = blocks.slot_of(block, turn, own), early or _factors(block, turn, own, diagonal, diagonal)
+    values = [scores[i] * factors.columns[column(i)] * factors.rows[half(i)] for i in range(8 * diagonal)]
     for i in range(8):
         is_seen = i // 4 * 8 + i % 2 - half(i) * 8 <= (lane() >> 2) - (lane() & 3) * 2
-        value = scores[8 * diagonal + i] * d[column(i)] * exp2(gt[half(i)] - gs[column(i)])
-        values.append(select(is_seen, value, Float32(0)))
+        values.append(select(is_seen, scores[8 * diagonal + i] * factors.diagonal[i], Float32(0)))
 
     if block.config.is_scaled:
         units, inverses = fragments.units_of(fragment_of(values))
         values = [value * inverses[half(i)] for i, value in enumerate(values)]
-        for row, unit in zip(rows, units, strict=True):
+        for row, unit in zip(_rows(), units, strict=True):
             ptx.store_shared(line(block, slot, MIX_UNIT) + row, unit)
     found = fragment_of(values, operand_type(block.config))
     buffer = _buffer(block, stage_of(turn, MIX_STAGES) * block.config.tiles + own)

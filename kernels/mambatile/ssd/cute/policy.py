@@ -4,7 +4,7 @@ The model's times are microseconds, measured on an H100 in bfloat16.
 """
 
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import torch
@@ -19,10 +19,14 @@ LONGEST = 2**28  # tokens of a row, so that the schedule's sums fit in 32 bits
 
 
 class Pace(NamedTuple):
-    """A block's time for one chunk."""
+    """A block's times. All but the last two are for one chunk."""
 
     walking: float
+    crowded: float  # with a block on every SM, where the L2 cache or memory limits it
+    cut: float  # in the first of four segments, beside blocks that catch up
     catching_up: float
+    item: float  # to start a job and to end it
+    ahead: int  # chunks by which it pays to prefetch into the L2 cache
 
 
 class Estimate(NamedTuple):
@@ -31,15 +35,24 @@ class Estimate(NamedTuple):
     plan: Plan
 
 
-# By the state's columns and the block's tiles.
-PACES = {
-    (64, 1): Pace(0.55, 0.25),
-    (64, 2): Pace(0.9, 0.35),
-    (128, 1): Pace(0.75, 0.33),
-    (128, 2): Pace(1.3, 0.5),
-    (256, 1): Pace(1.4, 0.6),
+PACES = {  # by dtype, the state's columns and the block's tiles
+    ("bfloat16", 64, 1): Pace(0.6, 0.8, 0.65, 0.3, 2.0, 0),
+    ("bfloat16", 64, 2): Pace(1.17, 1.45, 1.3, 0.6, 4.0, 0),
+    ("bfloat16", 128, 1): Pace(0.7, 1.0, 0.76, 0.35, 3.3, 0),
+    ("bfloat16", 128, 2): Pace(1.53, 1.72, 1.6, 0.7, 6.0, 0),
+    ("bfloat16", 256, 1): Pace(1.43, 1.52, 1.45, 0.6, 6.0, 6),
+    ("float16", 64, 1): Pace(1.05, 1.1, 1.07, 0.5, 2.0, 0),
+    ("float16", 128, 1): Pace(1.33, 1.42, 1.36, 0.6, 3.3, 0),
+    ("float16", 256, 1): Pace(2.35, 2.4, 2.4, 1.1, 6.0, 6),
 }
-START, ITEM, RELAY = 6.0, 1.5, 3.0
+GATE = 0.3  # for each tile's chunk
+START, RELAY = 5.0, 3.0
+
+
+@cache
+def pace_of(config: Config) -> Pace:
+    pace, gate = PACES[config.dtype, config.dstate_tile, config.tiles], GATE * config.tiles * config.gated
+    return pace._replace(walking=pace.walking + gate, crowded=pace.crowded + gate * 2 / 3, cut=pace.cut + gate)
 
 
 def unsupported(shape: Shape) -> str | None:
@@ -60,7 +73,7 @@ def configs(shape: Shape) -> list[Config]:
         next(size for size in DSTATE_TILES if size >= shape.dstate),
         str(shape.dtype).removeprefix("torch."),
     )
-    can_pair = (columns, 2) in PACES and count_tiles(shape) // shape.groups % 2 == 0 and dtype == "bfloat16"
+    can_pair = (dtype, columns, 2) in PACES and count_tiles(shape) // shape.groups % 2 == 0
     return [Config(dtype, columns, tiles, shape.gated) for tiles in (1, 2)[: 1 + can_pair]]
 
 
@@ -75,16 +88,21 @@ def chosen(shape: Shape, is_packed: bool, gpu: Gpu) -> Estimate:
 
 
 def estimates(shape: Shape, config: Config, is_packed: bool, gpu: Gpu) -> Iterator[Estimate]:
-    teams, sms, pace = count_tiles(shape) // config.tiles, gpu.multiprocessors, PACES[config.dstate_tile, config.tiles]
+    teams, sms, pace = count_tiles(shape) // config.tiles, gpu.multiprocessors, pace_of(config)
     _, jobs, chunks = sizes = teams, shape.batch * teams, -(-shape.length // L)
+
+    def wave(blocks: int, chunks: int) -> float:
+        return pace.item + chunks * max(pace.walking, pace.crowded * blocks / sms)
+
     plan = schedule.in_waves(*sizes, sms)
-    yield Estimate(START + (plan.waves + 1) * (ITEM + chunks * pace.walking), config, plan)
+    yield Estimate(START + plan.waves * wave(sms, chunks) + wave(jobs - plan.waves * sms, chunks), config, plan)
     if jobs > sms:
         plan = schedule.in_a_relay(*sizes, sms)
-        walked = plan.waves * chunks + plan.share
-        yield Estimate(START + RELAY + (plan.waves + 2) * ITEM + walked * pace.walking, config, plan)
-    # In a packed row a block catches up only within its first sequence.
-    saving = 0.95 if is_packed else 1 - pace.catching_up / pace.walking
+        yield Estimate(START + RELAY + plan.waves * wave(sms, chunks) + pace.item + wave(sms, plan.share), config, plan)
+    # In a packed row a block catches up only within its first sequence, which may still be all the row.
+    saving = 0.95 if is_packed else 1 - pace.catching_up / pace.cut
     for segments in range(2, min(MOST_SEGMENTS, sms // jobs, chunks) + 1):
         plan = schedule.in_segments(*sizes, segments, saving)
-        yield Estimate(START + 2 * ITEM + plan.second * pace.walking, config, plan)
+        last = max(plan.second, plan.third, plan.fourth)
+        longest = max(plan.second * pace.cut, last * pace.catching_up + (chunks - last) * pace.cut)
+        yield Estimate(START + pace.item + longest, config, plan)

@@ -1,5 +1,7 @@
 """The scheduler warp: it takes the block's items, and posts them as pieces that no sequence's boundary crosses."""
 
+from typing import Any
+
 import cutlass
 import cutlass.cute as cute
 from cutlass import Int32, Int64, range_constexpr
@@ -68,8 +70,10 @@ def _listed_item(block: Block, plan: Plan, ticket: Int32) -> Item:
 @cute.jit
 def _post_item(block: Block, item: Item, posted: Int32) -> Int32:
     is_packed, at, source = block.arrays.seq_idx.kind != ABSENT, item.origin, item.source
-    if is_packed & (at < item.begin):  # only the last sequence before it matters
-        at = item.begin - _run_length(block, item.batch, item.begin - 1, -1, item.begin)
+    if is_packed & (at < item.begin):  # any token of an earlier sequence will do as a start, so samples are enough
+        step = (item.begin >> 7) + 1
+        samples = _run_length(block, item.batch, item.begin, -step, item.begin // step + 1)
+        at = cutlass.max(item.begin - samples * step, 0)
     while at < item.end:
         kind = select(at < item.begin, Int32(blocks.CATCH_UP), Int32(blocks.WALK))
         stop = select(at < item.begin, item.begin, item.end)
@@ -96,14 +100,14 @@ def _post(block: Block, count: Int32, piece: Piece) -> None:
 
 
 @cute.jit
-def _run_length(block: Block, batch: Int32, first: Int32, direction: int, most: Int32) -> Int32:
-    """Return how many tokens in a row have the label of the first, up to `most`."""
+def _run_length(block: Block, batch: Int32, first: Int32, step: Any, most: Int32) -> Int32:
+    """Return how many tokens in a row, so many apart, have the label of the first, up to `most`."""
     label, found, seen = _label(block, batch, first), most, Int32(0)
     while seen < found:
         nearest = found
         for part in range_constexpr(LABELS):
             offset = cutlass.min(seen + 32 * part + lane(), most - 1)
-            is_same = _label(block, batch, first + direction * offset) == label
+            is_same = _label(block, batch, first + step * offset) == label
             nearest = select(is_same, nearest, cutlass.min(nearest, offset))
         found = ptx.ptx("redux.sync.min.s32 $0, $1, -1;", nearest, results=(Int32,))
         seen += 32 * LABELS

@@ -45,7 +45,7 @@ CUTE_CASES = cases_of(
     *(
         f"{sizes}-n{dstate}-{dtype}-slow-{options}"
         for dstate in (64, 128, 256)
-        for dtype, shapes in (("bf16", ("b1-l1400-h3", "b3-l900-h96")), ("fp16", ("b1-l1400-h3",)))
+        for dtype, shapes in (("bf16", ("b1-l1400-h3", "b3-l900-h76")), ("fp16", ("b1-l1400-h3",)))
         for sizes in shapes
         for options in ("D-init", "Dp-z-bias-softplus-init-packed-sliced")
     ),
