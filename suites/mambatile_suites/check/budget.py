@@ -23,6 +23,7 @@ from mambatile_suites.core.recording import record
 KERNEL_BUDGET = 830  # over all operators and backends
 FIRST_DRAWS = 4
 LEAST_CALLS = 3
+FIRST_CASES = 10  # that everyone gets before shares count
 TRITON_CASES = 4  # for each operator
 Kernels = frozenset[Hashable]
 
@@ -53,7 +54,10 @@ class _Candidates:
         self.chosen.setdefault(visit, self.cost(visit))
         self.compiled.update(self.needs[visit])
 
-    def share_used(self) -> float:
+    def rank(self) -> tuple[bool, float]:
+        return len(self.chosen) >= FIRST_CASES, self._share_used()
+
+    def _share_used(self) -> float:
         """A subject's share goes by its fixed cases and the kernels of one call. One kind of kernels gets half."""
         weight = max(sum(not visit.optional for visit in self.needs), self._least_weight)
         return sum(self.chosen.values()) / max(weight * (2 if self.subject.impl in (OURS, CUTILE) else 1), 1)
@@ -95,11 +99,12 @@ def within_budget(
         for visit in (visit for visit in each.needs if visit.memory or visit.case in kept):
             each.take(visit)
     for each in (each for each in everyone if each.subject.impl == CUTE):
-        for visit in (visit for visit in each.needs if not visit.optional):
+        own = next(one.cases for one in registry.load(each.subject.operator).implementations if one.name == CUTE)
+        for visit in (visit for visit in each.needs if visit.case in own):
             each.take(visit)
     queues = {index: each.by_value() for index, each in enumerate(everyone)}
     while queues:
-        index = min(queues, key=lambda index: everyone[index].share_used())
+        index = min(queues, key=lambda index: everyone[index].rank())
         if (offered := next(queues[index], None)) is None:
             del queues[index]
         elif len(compiled) + everyone[index].cost(offered) <= budget:

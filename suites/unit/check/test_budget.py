@@ -21,7 +21,7 @@ from mambatile_suites.check.subject import Subject
 from mambatile_suites.core import implementation, recording, registry
 from mambatile_suites.core.kept import REGRESSIONS, read_kept
 from mambatile_suites.core.status import Status
-from mambatile_suites.operators.scan.implementations import CUTE_CASES
+from mambatile_suites.operators.scan.implementations import CUTE_CASES, CUTE_GRADIENT_CASES
 
 H100, KEPT = Gpu("H100", 90, 132), read_kept(REGRESSIONS)
 
@@ -83,6 +83,7 @@ def test_each_case_of_the_scan_runs_on_both_kinds_of_cutile_kernels_and_on_neith
 
 def test_the_main_job_checks_every_configuration_of_the_hopper_kernel_and_prefill_on_cutile_too(chosen):
     assert {visit.case for visit in chosen[Subject("mambatile-cute")]} >= {*CUTE_CASES}
+    assert {visit.case for visit in chosen[Subject("mambatile-cute", "grad")]} >= {*CUTE_GRADIENT_CASES}
     assert Subject("mambatile-cutile", "prefill") in chosen
 
 
