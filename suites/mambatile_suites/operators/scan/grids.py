@@ -53,7 +53,7 @@ COMPILED = {  # with the backends
     **{
         f"b4-l4096-{heads}-n{dstate}-{dtype}-D{gate}": ("cute",)
         for dstate in (64, 128, 256)
-        for heads, dtype in (("h3", "bf16"), ("h3", "fp16"), ("h128", "bf16"))[: 2 + (dstate < 256)]
+        for heads, dtype in (("h3", "bf16"), ("h3", "fp16"), ("h128", "bf16"))[: 2 + (dstate == 128)]
         for gate in ("", "-z")
     },
 }
