@@ -1,5 +1,6 @@
 """Tensors as a kernel's arguments. The host fills them with Python's numbers, and the kernel sees CuTe DSL's."""
 
+from math import gcd
 from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
@@ -47,6 +48,8 @@ def is_aligned(tensor: Tensor, elements: int = ALIGNMENT) -> bool:
     *outer, inner = tensor.stride()
     if inner != 1 or tensor.data_ptr() % (elements * tensor.itemsize):
         return False
+    if 0 not in outer and not gcd(*outer) % elements:  # the usual case, in half the time
+        return True
     return all(size == 1 or (stride and not stride % elements) for size, stride in zip(tensor.shape, outer))  # noqa: B905
 
 
