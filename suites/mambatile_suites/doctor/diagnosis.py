@@ -222,13 +222,13 @@ LOG_LINES = 6
 
 
 def as_text(diagnosis: Diagnosis) -> str:
-    lines = []
+    lines, width = [], max(len(finding.subject) for finding in diagnosis.findings) + 2
     for finding in diagnosis.findings:
         first, *rest = finding.text.splitlines()
         rest += [f"| {line}" for line in (finding.log or "").strip().splitlines()[-LOG_LINES:]]
         rest += [f"fix: {finding.fix}"] if finding.fix else []
         state = finding.state.upper() if finding.state == "problem" else finding.state
-        head = f"{state:<9}{finding.subject:<11}"
+        head = f"{state:<9}{finding.subject:<{width}}"
         lines += [head + first, *(" " * len(head) + line for line in rest)]
     lines.append("")
     for verdict in diagnosis.devices:

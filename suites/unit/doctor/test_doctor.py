@@ -152,10 +152,11 @@ def test_a_probe_that_crashes_is_a_problem_with_its_log(diagnose, probe, subject
 
 
 def test_an_absent_peer_is_a_note_with_its_command(diagnose, monkeypatch):
-    monkeypatch.setattr(diagnosis, "PEERS", {"gone": Peer("gone", "no-such-distribution", "1", "pip install gone")})
+    monkeypatch.setattr(diagnosis, "PEERS", {"gone": Peer("gone_for_good", "no-such", "1", "pip install gone")})
     found = diagnose(H100)
     assert found.problems == []
     assert "fix: pip install gone" in as_text(found)
+    assert "gone_for_good  Not installed" in as_text(found)
 
 
 def test_a_small_kernel_with_one_wrong_result_is_refused(monkeypatch):
