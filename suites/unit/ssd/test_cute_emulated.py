@@ -1,7 +1,6 @@
 """The Hopper kernels' own PTX, through their real launchers, on an emulator. `ptx_machine` says what that can show."""
 
 import random
-import sys
 from contextlib import contextmanager
 from functools import cache
 from unittest import mock
@@ -15,6 +14,7 @@ import mambatile_reference
 from mambatile.prefill import api
 from mambatile.runtime import launch
 from mambatile.runtime.cute.kernels import CuteKernel, compiled_as
+from mambatile.runtime.cute.toolchain import DSL, TESTED, builds
 from mambatile.ssd import backends
 from mambatile.ssd.backward.cute import host
 from mambatile.ssd.cute import policy
@@ -23,7 +23,9 @@ from mambatile_suites.core import registry, storage
 from mambatile_suites.core.supports import Supports
 from mambatile_suites.operators.scan.inputs import shape_of
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="CuTe DSL has wheels only for Linux")
+pytestmark = pytest.mark.skipif(
+    builds().get(DSL) != TESTED, reason=f"the emulator knows how CuTe DSL {TESTED} lays a kernel's parameters out"
+)
 CPU, SERVED = torch.device("cpu"), "D-bias-softplus-indexed-out-sliced-fresh"
 
 

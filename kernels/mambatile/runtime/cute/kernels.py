@@ -18,7 +18,7 @@ from typing import Any, Literal
 
 from mambatile.runtime.atomic import write_bytes
 from mambatile.runtime.cache import cache_root
-from mambatile.runtime.cute.toolchain import TARGET, builds
+from mambatile.runtime.cute.toolchain import builds, compiler_options
 
 WATCHDOG = "MAMBATILE_CUTE_WATCHDOG"
 SYMBOL = "launch"
@@ -97,7 +97,7 @@ def _compile(kernel: CuteKernel, options: str) -> Any:
     arguments = (*module.signature(), Int32(0), cute.runtime.make_fake_stream(), kernel.config, _has_watchdog())
     if ptxas := getattr(module, "PTXAS_OPTIONS", None):
         options += f" --ptxas-options={shlex.quote(ptxas)}"
-    return cute.compile(module.launch, *arguments, options=f"--gpu-arch {TARGET} --enable-tvm-ffi {options}")
+    return cute.compile(module.launch, *arguments, options=f"{compiler_options()} {options}")
 
 
 def _digest(kernel: CuteKernel) -> str:

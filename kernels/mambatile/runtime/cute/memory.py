@@ -1,11 +1,16 @@
-"""Single elements of an `Array`, whose dtype is known only at run time."""
+"""Shared memory, and single elements of an `Array`, whose dtype is known only at run time."""
 
 from typing import Any
 
+import cutlass
 from cutlass import Float32, Int32, Int64
 
 from mambatile.runtime.cute import ptx
 from mambatile.runtime.cute.arrays import ABSENT, BFLOAT16, FLOAT16, FOUR_BYTES, Array
+
+
+def shared_allocator() -> Any:
+    return getattr(cutlass, "memory", cutlass.utils).SmemAllocator()  # CuTe DSL 4.8 moved it
 
 
 def address_of(array: Array, *index: Any) -> Int64:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import cutlass
 import cutlass.cute as cute
 from cutlass import Int32, Int64
 from cutlass.cute import arch
@@ -18,14 +19,14 @@ def strides_of(array: Array) -> list[Any]:
 def tensor_map(array: Array, dtype: Any, layout: Any, columns: int, stores: bool) -> Any:
     """The layout's first axes are a tile's rows and its columns. What lies outside it is loaded as zeros."""
     operation = cpasync.CopyBulkTensorTileS2GOp() if stores else cpasync.CopyBulkTensorTileG2SOp()
-    pointer = cute.make_ptr(dtype, array.address, cute.AddressSpace.gmem, assumed_align=16)
+    pointer = cute.make_ptr(dtype, array.address, cutlass.AddressSpace.gmem, assumed_align=16)
     tile = cute.select(tile_layout(dtype, columns, 1), [0, 1])
     return tuple(cpasync.make_tiled_tma_atom(operation, cute.make_tensor(pointer, layout), tile, (ROWS, columns)))
 
 
 def expect(barrier: Int32, size: Any) -> Any:
     """Arrive at a barrier that is to wait for so many bytes, and return it as `load` takes it."""
-    pointer = cute.make_ptr(Int64, barrier, cute.AddressSpace.smem, assumed_align=8)
+    pointer = cute.make_ptr(Int64, barrier, cutlass.AddressSpace.smem, assumed_align=8)
     with arch.elect_one():
         arch.mbarrier_arrive_and_expect_tx(pointer, size)
     return pointer

@@ -45,6 +45,12 @@ def obstacle() -> SetupFault | None:
     return None
 
 
+def compiler_options() -> str:
+    """CuTe DSL 4.9 warns of each signed `%` unless it is told which of its two meanings to keep."""
+    semantics = " --divmod-semantics=legacy" * (release(builds()[DSL]) >= release("4.9"))
+    return f"--gpu-arch {TARGET} --enable-tvm-ffi{semantics}"
+
+
 def import_failure(reason: str) -> SetupFault:
     return SetupFault(f"CuTe DSL does not import: {reason.rstrip('.')}.", _install("--force-reinstall"))
 

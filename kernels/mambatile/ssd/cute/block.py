@@ -17,6 +17,7 @@ from cutlass.cute import arch
 from mambatile.runtime.cute import barriers, ptx
 from mambatile.runtime.cute.barriers import Ring
 from mambatile.runtime.cute.fragments import lane, tile_layout
+from mambatile.runtime.cute.memory import shared_allocator
 from mambatile.ssd.cute.call import Arrays, Sizes
 from mambatile.ssd.cute.config import BLOCK, CONTROL_BYTES, LINE_BYTES, MIX_STAGES, VALUE_BYTES, Config, L, P
 
@@ -67,7 +68,7 @@ def operand_type(config: Config) -> Any:
 
 
 def allocate(config: Config, watchdog: bool, arrays: Arrays, sizes: Sizes) -> Block:
-    memory, stages, tiles = cutlass.utils.SmemAllocator(), config.stages, config.tiles
+    memory, stages, tiles = shared_allocator(), config.stages, config.tiles
 
     def buffers(columns: int, count: int) -> Any:
         layout = tile_layout(operand_type(config), columns, count)

@@ -7,7 +7,6 @@ across items. Shared memory is full: x and dy have two stages, and the states, B
 from dataclasses import dataclass
 from typing import Any
 
-import cutlass
 import cutlass.cute as cute
 from cutlass import BFloat16, Int32, Uint32
 from cutlass.cute import arch
@@ -15,6 +14,7 @@ from cutlass.cute import arch
 from mambatile.runtime.cute import barriers
 from mambatile.runtime.cute.barriers import Ring
 from mambatile.runtime.cute.fragments import BLOCK, lane, thread, tile_layout
+from mambatile.runtime.cute.memory import shared_allocator
 from mambatile.ssd.backward.cute import call
 from mambatile.ssd.backward.cute.call import Arrays, Config, Item, L, P, Sizes, T
 
@@ -62,7 +62,7 @@ class Block:
 
 
 def allocate(config: Config, watchdog: bool, arrays: Arrays, sizes: Sizes) -> Block:
-    memory = cutlass.utils.SmemAllocator()
+    memory = shared_allocator()
 
     def buffers(columns: int, count: int, start: Any = None, rows: int = T) -> Any:
         layout = tile_layout(BFloat16, columns, count, rows)
