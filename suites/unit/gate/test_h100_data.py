@@ -14,6 +14,8 @@ from mambatile.runtime.tuning import records
 from mambatile_reference.peers import TILEGYM
 from mambatile_suites.core import registry
 from mambatile_suites.core.grids import select
+from mambatile_suites.core.implementation import EITHER
+from mambatile_suites.core.recording import cute_kernels
 from mambatile_suites.core.status import Status
 from mambatile_suites.gate.acceptance import objections
 from mambatile_suites.gate.changes import Change
@@ -61,13 +63,17 @@ def test_a_baseline_has_ours_and_its_peer_on_its_whole_grid_and_could_be_accepte
 @pytest.mark.parametrize("grid", ["quick", "published", "models", "options", "dtypes", "ablation"])
 def test_a_baseline_was_measured_with_todays_policy(grid):
     pytest.importorskip("cuda.tile")
+    pytest.importorskip("cutlass")
     from mambatile.ssd.tuning.spaces import SPACES
 
     spaces = {space.name: space for space in SPACES.values()}
     ours = [each for each in read_run(STORED / f"{grid}.json").measurements if each.impl in spaces]
-    policies = [spaces[each.impl].policy(shape_of(Case.parse(each.case)), H100) for each in ours]
     assert ours
-    assert [each.details.configuration for each in ours] == policies
+    for each in ours:
+        case = Case.parse(each.case)
+        is_cute = each.details.how == EITHER and bool(cute_kernels(case, H100))
+        assert each.details.configuration == (None if is_cute else spaces[each.impl].policy(shape_of(case), H100))
+        assert ("hopper_walk" in each.details.kernel_usage) == is_cute
 
 
 def test_so_was_that_of_the_gradients():
