@@ -39,6 +39,7 @@ from mambatile_suites.reproduce.verdict import differing, tally
 OPERATORS = SHIPPED / "nvidia-h100-80gb-hbm3/torch2.11"  # the baselines of the grids that no reproduction has
 # The README's rows for those: a grid, and which of its cases count.
 ROWS: dict[str, tuple[str, Callable[[str], bool]]] = {
+    "The scan, on the main job's cases": ("quick", lambda case: True),
     "The scan in float16": ("dtypes", lambda case: "fp16" in case),
     "The scan in float32": ("dtypes", lambda case: "fp32" in case),
     "The scan, forward and backward": ("grad", lambda case: True),

@@ -32,10 +32,13 @@ TITLES = {PUBLISHED: "The published grid", MODELS: "Model shapes"}
 
 def blocks(evidence: Evidence) -> Iterator[Block]:
     runs = {title: evidence[part] for part, title in TITLES.items() if part in evidence}
+    ours = {each.details.how for run in runs.values() for each in run.measurements if each.impl == AUTO}
+    kernels = ", ".join(sorted(ours))
     yield (
-        "These are the figures of `mambatile.mamba_chunk_scan_combined` in bfloat16, beside each peer in the same run, "
-        "tuned for the case's chunk size. Times are median device times in µs. The floor moves each input and "
-        "output once, at the speed of the run's own copy. Extra memory is a call's peak, less its results."
+        f"These are the figures of `mambatile.mamba_chunk_scan_combined` in bfloat16, on kernels in {kernels}, "
+        "beside each peer in the same run, tuned for the case's chunk size. Times are median device times in µs. The "
+        "floor moves each input and output once, at the speed of the run's own copy. Extra memory is a call's peak, "
+        "less its results."
     )
     yield Table("", ["Figure", "Measured", "Where"], "lrl", [*_summary(runs), *_at_best_chunks(evidence.get(CHUNKS))])
     for title, run in runs.items():
