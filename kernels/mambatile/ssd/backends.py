@@ -66,12 +66,11 @@ def _fake(*arguments: Any) -> Three:
 def _backward(problem: ScanProblem, result_gradients: Sequence[Tensor | None], wanted: Sequence[int]) -> list[Tensor]:
     dout, dfinal, dvarlen = result_gradients
     names = [NAMES[position] for position in wanted]
-    found = _backward_pass()(problem, dout, dfinal, names)
     if dvarlen is None or not dvarlen.numel():
-        return found
+        return _backward_pass()(problem, dout, dfinal, names)
     from mambatile.ssd.backward.sequence_ends import with_sequence_ends
 
-    return with_sequence_ends(dict(zip(names, found, strict=True)), problem, dvarlen)
+    return with_sequence_ends(problem, dout, dfinal, dvarlen, names)
 
 
 def _on_cutile(name: str) -> Backend[ScanProblem]:

@@ -26,8 +26,6 @@ CHUNK = 64
 def forward(problem: ScanProblem) -> Result:
     with _without_autocast(problem.x.device):
         out, final, last_states = _scan(problem)
-        if problem.D is not None:
-            out = out + problem.x.float() * (problem.D[:, None] if problem.D.ndim == 1 else problem.D).float()
         if problem.z is not None:
             out = out * silu(problem.z.float())
     dtype = problem.x.dtype
@@ -35,16 +33,20 @@ def forward(problem: ScanProblem) -> Result:
 
 
 def _scan(problem: ScanProblem) -> tuple[Tensor, Tensor, Tensor]:
-    """S C at every token, the final state, and the last state of each sequence of cu_seqlens."""
+    """S C + D x at every token, the final state, and the last state of each sequence of cu_seqlens."""
     shape = problem.shape
     by_group = (shape.groups, shape.heads // shape.groups)  # einsum's g and h
     sizes = (shape.batch, shape.heads, shape.headdim, shape.dstate)
     zero = problem.x.new_zeros(sizes, dtype=torch.float32)
     state = (zero if problem.initial_states is None else zero + problem.initial_states).unflatten(1, by_group)
     rate = problem.A.float().unflatten(0, by_group)
+    skip = None if problem.D is None else (problem.D[:, None] if problem.D.ndim == 1 else problem.D).float()
     edges, restarts = problem.boundaries(), _restarts(problem)
     cuts = sorted({*range(0, shape.length, CHUNK), *_cuts(restarts), *edges, shape.length})
     spans, state_after, pieces = list(itertools.pairwise(cuts)), {}, []
+
+    def with_skip(y: Tensor, x: Tensor) -> Tensor:
+        return y if skip is None else y + x * skip
 
     # split(), not slices: its gradient is one concatenation instead of one whole tensor per chunk.
     tensors = (problem.x.unflatten(2, by_group), _steps(problem).unflatten(2, by_group), problem.B, problem.C)
@@ -54,7 +56,9 @@ def _scan(problem: ScanProblem) -> tuple[Tensor, Tensor, Tensor]:
     for (start, stop), (x, step, B, C) in zip(spans, chunks, strict=False):
         if restarts is not None:
             state = torch.where(restarts[:, start, None, None, None, None], 0, state)
-        B, C, stepped = B.float(), C.float(), x.float() * step[..., None]
+        # Each is widened once. Autograd would round the gradient of each cast, and one may overflow where the sum fits.
+        x, B, C = x.float(), B.float(), C.float()
+        stepped = x * step[..., None]
         # Column 0 stands for the incoming state: it sits before the first token, at g = 0.
         log_decay = (step * rate).movedim(1, -1)[..., None]
         left = log_decay.expand(*log_decay.shape[:-1], stop - start + 1).tril().cumsum(-2).exp().tril(1)
@@ -62,13 +66,14 @@ def _scan(problem: ScanProblem) -> tuple[Tensor, Tensor, Tensor]:
 
         mixing = of_token * torch.einsum("btgn,bsgn->bgts", C, B)[:, :, None]
         carried = torch.einsum("bghpn,btgn->btghp", state, C) * of_state.movedim(-1, 1)[..., None]
-        pieces.append(carried + torch.einsum("bghts,bsghp->btghp", mixing, stepped))
+        y = carried + torch.einsum("bghts,bsghp->btghp", mixing, stepped)
+        pieces.append(with_skip(y.flatten(2, 3), x.flatten(2, 3)))
         added = torch.einsum("bsghp,bsgn->bghpn", stepped * of_token[..., -1, :].movedim(-1, 1)[..., None], B)
         state = state * of_state[..., -1, None, None] + added
         if stop in edges:
             state_after[stop] = state.flatten(1, 2)
 
-    out = torch.cat(pieces, dim=1).flatten(2, 3) if pieces else problem.x.float().clone()
+    out = torch.cat(pieces, dim=1) if pieces else with_skip(problem.x.float().clone(), problem.x.float())
     last = [state_after[end] if end > begin else zero for begin, end in itertools.pairwise(edges)]
     return out, state.flatten(1, 2).contiguous(), torch.cat([zero[:0], *last])
 

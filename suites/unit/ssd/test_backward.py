@@ -111,6 +111,32 @@ def test_a_packed_sequences_state_has_the_gradients_of_the_final_state_of_the_ro
             assert_gradients(found, inputs | cut | {"dfinal_states": dfinal[None], "return_varlen_states": False})
 
 
+def _one_token_of_ones(device):
+    """In float16, with a headdim and a dstate of 8, a step of 1 and no decay."""
+    shapes = {"x": (1, 1, 1, 8), "dt": (1, 1, 1), "B": (1, 1, 1, 8), "C": (1, 1, 1, 8)}
+    leaves = {name: torch.ones(each, dtype=torch.half, device=device).requires_grad_() for name, each in shapes.items()}
+    return leaves | {"A": torch.zeros(1, device=device), "chunk_size": 64}
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_a_float16_gradient_fits_though_its_parts_through_the_state_and_through_d_overflow(place):
+    with on(place) as device:
+        inputs = _one_token_of_ones(device)
+        out = mambatile.mamba_chunk_scan_combined(**inputs, D=torch.tensor([-7.5], device=device))
+        (dx,) = torch.autograd.grad(out, inputs["x"], torch.full_like(out, 10240))
+    assert dx.unique().tolist() == [10240 * (8 - 7.5)]
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_a_float16_gradient_fits_though_its_parts_from_the_output_and_from_a_sequences_state_overflow(place):
+    with on(place) as device:
+        inputs, edges = _one_token_of_ones(device), torch.tensor([0, 1], device=device)
+        out, states = mambatile.mamba_chunk_scan_combined(**inputs, cu_seqlens=edges, return_varlen_states=True)
+        seeds = torch.full_like(out, 8192 + 256), torch.full_like(states, -8192)
+        found = torch.autograd.grad([out, states], [inputs[name] for name in ("x", "B", "dt")], seeds)
+    assert [each.unique().tolist() for each in found] == [[8 * 256], [8 * 256], [64 * 256]]
+
+
 def test_rows_taken_one_at_a_time_give_the_same_gradients(monkeypatch):
     inputs = inputs_of("grad-b2-l40-h2-p8-n8-fp32-slow-D-z-bias-init")
     with on("interpreter"), fixed(Config()):
