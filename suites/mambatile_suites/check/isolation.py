@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from mambatile.runtime.workers import Ending, Worker, WorkerError
 from mambatile_suites.check.examine import Depth, Examination, Outcome
 from mambatile_suites.check.plan import Visit
-from mambatile_suites.check.subject import Subject, examine
+from mambatile_suites.check.subject import Subject, examine, survives_triton
 
 BLIND_RESTARTS = 3  # before any case has passed; a function that always raises is not worth a process each time
 
@@ -32,6 +32,9 @@ class Session:
             self.restart()
         elif not found.fault and not found.unsupported and not visit.memory:
             self._sound = (subject, Visit(visit.case, Depth.ONE_CALL))
+        if found.outcome is Outcome.CRASHED and visit.with_triton and self._triton_crashes(visit, timeout):
+            alone = self.examine(subject, visit._replace(with_triton=False), timeout)
+            return alone._replace(triton_error="it crashed its process")
         return found
 
     def restart(self) -> None:
@@ -57,6 +60,18 @@ class Session:
             lines = [f"It failed: {error.reason}", *error.log.strip().splitlines()[-2:]]
             return Examination(Outcome.CRASHED, "\n".join(lines))
         return found._replace(seconds=time.monotonic() - start)
+
+    def _triton_crashes(self, visit: Visit, timeout: float) -> bool:
+        """Whether it does so by itself. Repeating the case without it would pass a kernel that seldom crashes."""
+        self.restart()
+        self._unless_stopped()
+        try:
+            return not self.worker.call(survives_triton, visit.case, timeout=timeout)
+        except WorkerError as error:
+            self._unless_stopped()
+            return error.ending is Ending.CRASHED
+        finally:
+            self.restart()
 
     def _unless_stopped(self) -> None:
         if self.stopped.is_set():

@@ -85,6 +85,14 @@ def examine(subject: Subject, case: NamedCase, depth: Depth, with_triton: bool) 
     return found
 
 
+def survives_triton(case: NamedCase) -> bool:
+    """Run Triton alone, and return whether the device is still usable."""
+    triton_interpreter.choose()
+    with suppress(Exception):
+        _triton(case)
+    return is_healthy(default_device())
+
+
 def launches_kernels(subject: Subject, cases: Sequence[NamedCase]) -> bool:
     """Return whether a function needs an interpreter on any of these cases. No kernel is run to find out."""
     implementation, device = _resolved(subject), default_device()
@@ -128,7 +136,11 @@ def _running(subject: Subject, case: NamedCase) -> Iterator[Function]:
 @lru_cache(maxsize=1)  # for the next implementation; no large case is compared
 def _triton(case: NamedCase) -> Any:
     operator = registry.operator_of(case)
-    inputs = operator.make_inputs(case, default_device())
+    # mamba_ssm's step ignores the stride of its indices, and would write outside the state.
+    inputs = {
+        name: each.contiguous() if isinstance(each, torch.Tensor) and not each.is_floating_point() else each
+        for name, each in operator.make_inputs(case, default_device()).items()
+    }
     if triton_interpreter.is_needed():
         inputs = operator.for_tritons_interpreter(inputs)
     with _resolved(Subject(MAMBA_SSM.name, operator.name)).ready() as function, torch.no_grad():

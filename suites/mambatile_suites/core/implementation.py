@@ -153,12 +153,12 @@ def on_both_backends(function: Function) -> list[Implementation]:
     return [of_ours(name, function, label, tf32=False) for name, label in labels.items()]
 
 
-def without_matmuls(function: Function, mamba_ssm: Function) -> list[Implementation]:
+def without_matmuls(function: Function, mamba_ssm: Function, **more: Any) -> list[Implementation]:
     """Return those, and mamba_ssm's function."""
     return [
         *on_both_backends(function),
         Implementation(
-            MAMBA_SSM.name, "Triton", partial(_on_triton, mamba_ssm), Role.PEER, Language.TRITON, tf32=False
+            MAMBA_SSM.name, "Triton", partial(_on_triton, mamba_ssm), Role.PEER, Language.TRITON, tf32=False, **more
         ),
     ]
 

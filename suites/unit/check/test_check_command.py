@@ -2,20 +2,21 @@ import re
 import shlex
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from commands import mambatile
 
 from mambatile.runtime.toolchain import cutile_has_wheel
-from mambatile.runtime.workers import Pool, Worker
+from mambatile.runtime.workers import Ending, Pool, Worker, WorkerError
 from mambatile_reference.peers import MAMBA_SSM, Peer
 from mambatile_suites.check import entrants, suite
 from mambatile_suites.check.examine import Examination, Outcome
 from mambatile_suites.check.isolation import Session
 from mambatile_suites.check.plan import Visit
 from mambatile_suites.check.results import Finding, Tally, conclude
-from mambatile_suites.check.subject import Subject
+from mambatile_suites.check.subject import Subject, examine
 from mambatile_suites.core import registry
 from mambatile_suites.core.implementation import UnavailableError
 from mambatile_suites.core.kept import keep, read_kept
@@ -198,6 +199,39 @@ def test_all_unsupported_is_no_pass_and_a_missing_peer_is_named(without_peers):
     assert step.notes[0].startswith("Nothing was compared with Triton: mamba_ssm is not installed")
     with pytest.raises(UnavailableError, match="tilegym is not installed"):
         resolve("tilegym", CPU)
+
+
+@pytest.mark.skipif(bool(MAMBA_SSM.absence()), reason="needs mamba_ssm")
+def test_triton_gets_no_strided_indices():
+    case = "step-b2-h2-g2-p25-n256-fp16-statefp16-z-softplus-untied-pool-strided-misaligned-s24"
+    status, output = mambatile("check", "--impl", "mambatile-torch", "--case", case)
+    assert status == 0, output
+    assert "1 of them with Triton too" in output
+    assert not resolve("mamba_ssm", CPU, "step").supports.allows(registry.parse_case(case))
+
+
+@pytest.mark.parametrize(
+    ("triton_alone", "kernel_alone", "outcome"),
+    [
+        (Ending.CRASHED, Outcome.PASSED, Outcome.PASSED),
+        (False, Outcome.PASSED, Outcome.PASSED),  # a CUDA error, which leaves the process alive
+        (Ending.CRASHED, Outcome.WRONG, Outcome.WRONG),
+        (True, Outcome.PASSED, Outcome.CRASHED),  # the kernel crashes only now and then
+        (Ending.TIMEOUT, Outcome.PASSED, Outcome.CRASHED),
+    ],
+)
+def test_a_crash_is_tritons_only_if_it_crashes_by_itself(triton_alone, kernel_alone, outcome):
+    def call(function, *arguments, timeout):
+        with_both = Ending.CRASHED if arguments[-1] is True else Examination(kernel_alone)
+        result = with_both if function is examine else triton_alone
+        if isinstance(result, Ending):
+            raise WorkerError("it ended", "", result)
+        return result
+
+    session = Session(SimpleNamespace(call=call, renew=lambda: None))
+    found = session.examine(Subject("mambatile"), Visit(Case.parse(SMALL), with_triton=True), 1)
+    assert found.outcome is outcome
+    assert bool(found.triton_error) == (outcome is not Outcome.CRASHED)
 
 
 def test_a_triton_that_never_runs_is_no_pass():

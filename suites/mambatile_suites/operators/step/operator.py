@@ -7,10 +7,13 @@ from mambatile_suites.core.coverage import Coverage
 from mambatile_suites.core.implementation import without_matmuls
 from mambatile_suites.core.operator import Operator
 from mambatile_suites.core.pools import negative, padding_is_zero, returning
+from mambatile_suites.core.supports import supports
 from mambatile_suites.operators.step.case import MIXES, StepCase, drawn, make_inputs
 from mambatile_suites.operators.step.expectation import StepExpectation
 
 MODEL = "D-bias-softplus"
+# It ignores the stride of its indices. That is no known fault, because its writes can crash any later case.
+OF_MAMBA_SSM = supports(where=lambda case: "strided" not in case.options or not case.options & {"indexed", "pool"})
 OPERATOR = Operator(
     function=selective_state_update,
     case=StepCase,
@@ -20,7 +23,9 @@ OPERATOR = Operator(
     writes=("state",),
     activations=("x", "B", "C"),
     call=returning("state"),
-    implementations=without_matmuls(selective_state_update, mamba_serving.selective_state_update),
+    implementations=without_matmuls(
+        selective_state_update, mamba_serving.selective_state_update, supports=OF_MAMBA_SSM
+    ),
     triton_blocks=lambda case: case.batch * case.heads,
     drawn=drawn,
     fixed=cases_of(
