@@ -15,6 +15,7 @@ from mambatile_suites.check.examine import Depth, Examination
 from mambatile_suites.check.plan import Planner, draw
 from mambatile_suites.check.results import Tally, conclude
 from mambatile_suites.check.subject import Subject, configurations, examine
+from mambatile_suites.core import registry
 from mambatile_suites.core.case import DTYPES
 from mambatile_suites.core.device import default_device
 from mambatile_suites.core.implementation import Implementation, of_installed_peers, recognise
@@ -189,3 +190,10 @@ def test_the_known_faults_cover_the_peers_failures_on_an_h100_and_each_has_been_
     for known in KNOWN:
         assert (known, known.case) in shown
         assert f"mambatile check --impl {known.peer} --case {known.case}`" in page
+
+
+@pytest.mark.parametrize("operator", ["norm", "normgrad"])
+def test_a_replayed_norm_of_many_rows_is_spared_tritons_interpreter(operator):
+    planner = Planner(registry.load(operator), Implementation("any", "", None), torch.device("cpu"), True)
+    cases = [registry.parse_case(f"{operator}-r{rows}-w4-fp32") for rows in (300, 33000)]
+    assert [visit.with_triton for visit in planner.chosen(cases)] == [True, False]

@@ -40,6 +40,7 @@ OPERATOR = Operator(
     expect=NormExpectation,
     activations=("x", "z", "dy"),
     implementations=[*USUAL, INDUCTOR],
+    triton_blocks=lambda case: case.rows * case.groups // 64,  # 64 of its blocks cost about one of the scan's
     drawn=drawn,
     # With seed 1 the interpreter plays three SMs, for which these are many rows.
     fixed=_cases(
