@@ -21,6 +21,7 @@ from mambatile_suites.core.device import default_device
 from mambatile_suites.core.implementation import BACKENDS, OURS, TORCH, Function, Implementation, Language
 from mambatile_suites.core.registry import resolve
 from mambatile_suites.core.status import CannotJudgeError
+from mambatile_suites.core.storage import tensors_of
 
 # The interpreter plays one of these (architecture, SMs), by the case's seed. That reaches each
 # policy's code, and with few SMs a persistent block takes several pieces even of a small case.
@@ -136,11 +137,9 @@ def _running(subject: Subject, case: NamedCase) -> Iterator[Function]:
 @lru_cache(maxsize=1)  # for the next implementation; no large case is compared
 def _triton(case: NamedCase) -> Any:
     operator = registry.operator_of(case)
+    inputs = operator.make_inputs(case, default_device())
     # mamba_ssm's step ignores the stride of its indices, and would write outside the state.
-    inputs = {
-        name: each.contiguous() if isinstance(each, torch.Tensor) and not each.is_floating_point() else each
-        for name, each in operator.make_inputs(case, default_device()).items()
-    }
+    inputs |= {name: each.contiguous() for name, each in tensors_of(inputs).items() if not each.is_floating_point()}
     if triton_interpreter.is_needed():
         inputs = operator.for_tritons_interpreter(inputs)
     with _resolved(Subject(MAMBA_SSM.name, operator.name)).ready() as function, torch.no_grad():

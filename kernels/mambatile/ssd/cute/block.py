@@ -19,7 +19,17 @@ from mambatile.runtime.cute.barriers import Ring
 from mambatile.runtime.cute.fragments import lane, tile_layout
 from mambatile.runtime.cute.memory import shared_allocator
 from mambatile.ssd.cute.call import Arrays, Sizes
-from mambatile.ssd.cute.config import BLOCK, CONTROL_BYTES, LINE_BYTES, MIX_STAGES, VALUE_BYTES, Config, L, P
+from mambatile.ssd.cute.config import (
+    BLOCK,
+    CONTROL_BYTES,
+    LINE_BYTES,
+    MIX_STAGES,
+    TILE_BYTES,
+    VALUE_BYTES,
+    Config,
+    L,
+    P,
+)
 
 STOP, WALK, CATCH_UP = range(3)
 TURNS, PIECES = 8, 4
@@ -113,6 +123,10 @@ def stage_of(turn: Int32, stages: int) -> Int32:
 def slot_of(block: Block, turn: Int32, own: Any) -> Int32:
     """Return the place of one tile's x and of its values."""
     return stage_of(turn, block.config.stages + 1) * block.config.tiles + own
+
+
+def tile_at(buffers: Any, index: Int32) -> Int32:
+    return Int32(buffers.iterator.toint()) + index * TILE_BYTES
 
 
 def line(block: Block, slot: Int32, index: Any) -> Int32:

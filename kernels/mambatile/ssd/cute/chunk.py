@@ -19,8 +19,8 @@ from mambatile.runtime.cute import barriers, fragments, ptx
 from mambatile.runtime.cute.activations import sigmoid
 from mambatile.runtime.cute.fragments import by_column, by_row, left_blocks, multiply, right_operand, rounded
 from mambatile.ssd.cute import block as blocks
-from mambatile.ssd.cute.block import Block, line, operand_type, own_columns, slot_of, stage_of
-from mambatile.ssd.cute.config import BLOCK, DECAY, MIX_STAGES, MIX_UNIT, TILE_BYTES, WEIGHT, L
+from mambatile.ssd.cute.block import Block, line, operand_type, own_columns, slot_of, stage_of, tile_at
+from mambatile.ssd.cute.config import BLOCK, DECAY, MIX_STAGES, MIX_UNIT, WEIGHT, L
 
 Units = list[Float32]  # none in bfloat16
 
@@ -44,14 +44,14 @@ class Update(NamedTuple):
 
 def load_for_state(block: Block, turn: Int32, own: Int32) -> ForState:
     slot = slot_of(block, turn, own)
-    x = fragments.words_of(fragments.load_transposed(_tile(block.xs, slot), operand_type(block.config)))
+    x = fragments.words_of(fragments.load_transposed(tile_at(block.xs, slot), operand_type(block.config)))
     weights = own_columns(line(block, slot, WEIGHT + L // BLOCK - 1))
     return ForState(x, weights, ptx.load_shared(line(block, slot, DECAY) + blocks.in_line(L - 1), Float32))
 
 
 def load_for_output(block: Block, turn: Int32, own: Int32) -> ForOutput:
     slot = slot_of(block, turn, own)
-    x = fragments.load_transposed(_tile(block.xs, slot), operand_type(block.config))
+    x = fragments.load_transposed(tile_at(block.xs, slot), operand_type(block.config))
     return ForOutput(x, own_columns(line(block, slot, DECAY)))
 
 
@@ -103,7 +103,7 @@ def start_mixing(block: Block, turn: Int32, own: Int32, out: Any, units: Units, 
 def load_gates(block: Block, turn: Int32, own: Int32) -> Any:
     if not block.config.gated:
         return None
-    tile = _tile(block.zs, stage_of(turn, block.config.stages) * block.config.tiles + own)
+    tile = tile_at(block.zs, stage_of(turn, block.config.stages) * block.config.tiles + own)
     z = fragments.widened(fragments.load_transposed(tile, operand_type(block.config)))
     return fragments.fragment_of([z[i] * sigmoid(z[i]) for i in range(32)]).load()
 
@@ -112,7 +112,7 @@ def store_output(block: Block, turn: Int32, own: Int32, out: Any, units: Units, 
     """In place of x. The loader has the fence between this and TMA, since it has time for one."""
     y = out.load() * by_column(units) if units else out.load()
     result = rounded(y if gates is None else y * gates, operand_type(block.config))
-    fragments.store_transposed(_tile(block.xs, slot_of(block, turn, own)), result)
+    fragments.store_transposed(tile_at(block.xs, slot_of(block, turn, own)), result)
 
 
 def finish(block: Block, turn: Int32, state: Any, units: Units) -> None:
@@ -123,7 +123,3 @@ def finish(block: Block, turn: Int32, state: Any, units: Units) -> None:
 
 def _mma(block: Block) -> Any:
     return fragments.mma_of(operand_type(block.config), L, OperandMajorMode.K, warpgroup.OperandSource.RMEM)
-
-
-def _tile(buffers: Any, index: Int32) -> Int32:
-    return Int32(buffers.iterator.toint()) + index * TILE_BYTES

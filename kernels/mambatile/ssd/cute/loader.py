@@ -127,7 +127,7 @@ def _store_chunk(block: Block, maps: Maps, turn: Int32) -> None:
 def _store_rows(block: Block, slot: Int32, rows: Int32, first: Int32, batch: Int32, tile: Int32) -> None:
     """Store a short chunk, 16 bytes to a thread. TMA cannot store from a row below zero."""
     (head, channel), part, y = head_and_channel(block, tile), lane() & 7, block.arrays.y
-    buffer = Int32(block.xs.iterator.toint()) + slot * TILE_BYTES
+    buffer = blocks.tile_at(block.xs, slot)
     if channel + 8 * part < block.sizes.headdim:
         for token in cutlass.range(lane() >> 3, rows, 4, unroll=2):
             row = token + L - rows

@@ -20,7 +20,7 @@ from mambatile.runtime.cute.ptx import exp2, select
 from mambatile.ssd.cute import block as blocks
 from mambatile.ssd.cute import states
 from mambatile.ssd.cute.block import Block, in_line, line, operand_type, own_block, stage_of
-from mambatile.ssd.cute.config import BLOCK, DT, LOG_DECAY, MIX_STAGES, MIX_UNIT, TILE_BYTES, WEIGHT, L
+from mambatile.ssd.cute.config import BLOCK, DT, LOG_DECAY, MIX_STAGES, MIX_UNIT, WEIGHT, L
 
 BLOCKS = L // BLOCK
 
@@ -37,7 +37,7 @@ class _Factors(NamedTuple):
 def mix(block: Block, warp: Int32) -> None:
     zeros = fragment_of([0.0] * 8, operand_type(block.config))
     for place in cutlass.range(MIX_STAGES * block.config.tiles * BLOCKS, unroll=1):
-        store_block(_buffer(block, place >> 2), place & 3, zeros)
+        store_block(blocks.tile_at(block.mixes, place >> 2), place & 3, zeros)
     count, turn = Int32(0), Int32(0)
     kind = blocks.next_kind(block, count)
     while kind != blocks.STOP:
@@ -52,10 +52,6 @@ def mix(block: Block, warp: Int32) -> None:
         barriers.arrive(block, blocks.RELEASED, count)
         count += 1
         kind = blocks.next_kind(block, count)
-
-
-def _buffer(block: Block, index: Int32) -> Int32:
-    return Int32(block.mixes.iterator.toint()) + index * TILE_BYTES
 
 
 def _mix_chunk(block: Block, turn: Int32, warp: Int32) -> None:
@@ -110,6 +106,6 @@ def _mix_rows(block: Block, turn: Int32, own: int, diagonal: int, scores: Any, e
         for row, unit in zip(_rows(), units, strict=True):
             ptx.store_shared(line(block, slot, MIX_UNIT) + row, unit)
     found = fragment_of(values, operand_type(block.config))
-    buffer = _buffer(block, stage_of(turn, MIX_STAGES) * block.config.tiles + own)
+    buffer = blocks.tile_at(block.mixes, stage_of(turn, MIX_STAGES) * block.config.tiles + own)
     for j in range(diagonal + 1):
         store_block(buffer, j, part_of(found, 8 * j, 8))
