@@ -1,5 +1,6 @@
 """Seeded random tensors, for the inputs of any operator."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -22,15 +23,16 @@ class Draws:
         self._seed, self.device = seed, device if on_device else torch.device("cpu")
 
     def normal(self, name: str, *sizes: int) -> Tensor:
-        return torch.randn(sizes, generator=self._generator(name), device=self.device)
+        return self._drawn(torch.randn, name, sizes)
 
     def uniform(self, name: str, *sizes: int) -> Tensor:
-        return torch.rand(sizes, generator=self._generator(name), device=self.device)
+        return self._drawn(torch.rand, name, sizes)
 
-    def _generator(self, name: str) -> torch.Generator | None:
-        if self.device.type == "meta":
-            return None
-        return torch.Generator(self.device).manual_seed(self._seed * 2**16 + int.from_bytes(name.encode()) % 65521)
+    def _drawn(self, draw: Callable[..., Tensor], name: str, sizes: tuple[int, ...]) -> Tensor:
+        if self.device.type == "meta":  # where a draw has no values, and takes far longer than this
+            return torch.empty(sizes, device=self.device)
+        seed = self._seed * 2**16 + int.from_bytes(name.encode()) % 65521
+        return draw(sizes, generator=torch.Generator(self.device).manual_seed(seed), device=self.device)
 
 
 def _dtype_for(argument: str, usual: torch.dtype, case: NamedCase) -> torch.dtype:
