@@ -100,13 +100,12 @@ def cutile_obstacle(device: torch.device) -> str | None:
 
 def cute_obstacle(device: torch.device) -> str | None:
     """Return why the Hopper kernel cannot run on this device. Its backend launches cuTile kernels too."""
-    if device.type == "cpu" or not (device.type == "cuda" or stand_in_for(device)):
+    if (kind := device.type) != "cuda" and (kind == "cpu" or not stand_in_for(device)):
         return f"x is on {device}, and CuTe DSL needs a Hopper GPU. It has no interpreter."
     if (arch := gpu_of(device).arch) != cute_toolchain.ARCH:
         return f"its kernel is for Hopper (sm_{cute_toolchain.ARCH}), and this GPU is sm_{arch}."
     problem = (
-        cutile_obstacle(device)
-        or (cute_toolchain.obstacle if device.type == "cuda" else cute_toolchain.install_problem)()
+        (gpu_obstacle(device) or cute_toolchain.obstacle()) if kind == "cuda" else cute_toolchain.install_problem()
     )
     return str(problem) if problem else None
 

@@ -106,7 +106,7 @@ def test_it_has_no_interpreter():
 
 def test_without_cute_dsl_auto_says_once_why_it_uses_cutile(monkeypatch):
     monkeypatch.setattr(toolchain, "obstacle", lambda: SetupFault("CuTe DSL is not installed.", "pip install it"))
-    monkeypatch.setattr(backends, "cutile_obstacle", lambda device: None)
+    monkeypatch.setattr(backends, "gpu_obstacle", lambda device: None)
     monkeypatch.setattr(backends, "gpu_of", lambda device: H100)
     monkeypatch.setattr(backends, "_warned", set())
     module = SimpleNamespace(yields=lambda problem: False)
