@@ -161,9 +161,13 @@ class Pool:
             worker.close()
 
     def warm_up(self, function: Callable[[], object], timeout: float) -> None:
-        """Start every worker on this function, and return at once. What goes wrong is left for a later call to meet."""
-        for _ in self._workers:
-            self._threads.submit(self._attempt, lambda worker, _: worker.call(function, timeout=timeout), None)
+        """Start every worker on this function, as `start` does."""
+        self.start([lambda worker: worker.call(function, timeout=timeout)] * len(self._workers))
+
+    def start(self, tasks: Iterable[Callable[[Worker], object]]) -> None:
+        """Queue the tasks, and return at once. What goes wrong is left for a later call to meet."""
+        for task in tasks:
+            self._threads.submit(self._attempt, lambda worker, task: task(worker), task)
 
     def map(
         self, job: Callable[[Worker, Item], Result], items: Iterable[Item]

@@ -87,6 +87,8 @@ def call_once(entry: Entry, device: torch.device) -> None:
     operator = operator_of(entry.case)
     with running(entry, device) as function, torch.no_grad():
         operator.call(function, operator.make_inputs(entry.case, device))
+    if device.type == "cuda":
+        torch.cuda.synchronize()  # a kernel's error belongs to this call
     torch.cuda.empty_cache()
 
 

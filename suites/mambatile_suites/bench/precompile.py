@@ -14,7 +14,7 @@ from mambatile.runtime.cute.kernels import CuteKernel, launcher
 from mambatile.runtime.launch import gpu_of
 from mambatile.runtime.tuning import records
 from mambatile.runtime.tuning.search import TIMEOUT, default_workers
-from mambatile.runtime.workers import Pool, Worker
+from mambatile.runtime.workers import Pool, Worker, WorkerError
 from mambatile_suites.bench import measure
 from mambatile_suites.bench.configurations import OWN_AUTOTUNER, POLICY
 from mambatile_suites.bench.job import Entry
@@ -64,7 +64,11 @@ def _compile_cute(kernel: CuteKernel) -> None:
 
 
 def _compile(worker: Worker, call: Callable[[], object], mark: Path) -> None:
-    worker.call(call, timeout=TIMEOUT)
+    try:
+        worker.call(call, timeout=TIMEOUT)
+    except WorkerError:
+        worker.renew()  # a CUDA error would stick to it, and be blamed on its next call
+        raise
     with contextlib.suppress(OSError):
         mark.parent.mkdir(parents=True, exist_ok=True)
         mark.touch()

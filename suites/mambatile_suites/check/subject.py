@@ -27,6 +27,8 @@ from mambatile_suites.core.storage import tensors_of
 # policy's code, and with few SMs a persistent block takes several pieces even of a small case.
 PLAYED_GPUS = ((90, 132), (90, 3), (100, 2), (80, 3))
 PINNED_GPU = (90, 3)  # for a configuration that is given
+# New objects between garbage collections. At Python's 700, these take two fifths of the time of cuTile's front end.
+COLLECT_EVERY = 50_000
 
 
 @dataclass(frozen=True)
@@ -111,8 +113,8 @@ def launches_kernels(subject: Subject, cases: Sequence[NamedCase]) -> bool:
 def warm_up() -> None:
     """Do what the first case of our own kernels would wait for: import them, and start CUDA."""
     triton_interpreter.choose()
-    _resolved(Subject(OURS))
-    torch.zeros(1, device=default_device())
+    with _resolved(Subject(OURS)).ready():
+        torch.zeros(1, device=default_device())
 
 
 def _release_memory() -> None:
@@ -151,4 +153,5 @@ def _resolved(subject: Subject) -> Implementation:
     # A search for each drawn shape would take hours. Records that are there already are used, and so checked.
     if os.environ.get("MAMBATILE_TUNE") in ("on", "force"):
         del os.environ["MAMBATILE_TUNE"]
+    gc.set_threshold(COLLECT_EVERY)
     return subject.resolve(default_device())

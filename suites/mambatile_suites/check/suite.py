@@ -6,7 +6,7 @@ crashes or hangs must cost only its own case.
 
 import itertools
 import threading
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -28,7 +28,7 @@ from mambatile_suites.core.status import terminable
 from mambatile_suites.gate.model import Checked, Stage
 
 USABLE_MEMORY = 0.7  # of the GPU's; the rest is for the workers' contexts and the small cases
-
+INTERLEAVED = 0.7  # of the jobs that compile nothing
 
 Job = list[tuple[Entrant, Visit]]
 Task = Callable[[Worker], object]
@@ -42,14 +42,17 @@ class Interrupted(KeyboardInterrupt):
 
 
 def check(request: CheckRequest, device: torch.device, extra: Sequence[Task] = ()) -> tuple[Stage, list[Checked]]:
-    """Run the suite. The workers do the `extra` tasks as they run out of cases."""
+    """Run the suite, and the `extra` tasks when the workers would be idle: after a user's cases, or before ours."""
     notes: list[str] = []
     on_gpu = device.type == "cuda"
     memory = torch.cuda.get_device_properties(device).total_memory if on_gpu else 0
     run = Run(request, Memory(int(USABLE_MEMORY * memory)))
+    extra = [partial(run.aside, task=task) for task in extra]
     with terminable(), Pool(request.workers or default_workers(device), preload=Subject.__module__) as pool:
         if on_gpu and not request.impls and not request.cases:
             pool.warm_up(warm_up, COMPILING_SECONDS)  # while the cases are drawn
+            pool.start(extra)
+            extra = ()
         entrants = entrants_of(request, device, notes, pool)
         try:
             run.judge(pool, entrants, extra)
@@ -81,6 +84,10 @@ class Run:
                 progress.advance()
         if not self.request.cases:
             list(pool.map(self.explain, [entrant for entrant in entrants if entrant.tally.findings]))
+
+    def aside(self, worker: Worker, task: Task) -> None:
+        with self.memory.holding(1):  # so that a case which needs the whole GPU waits for it
+            task(worker)
 
     def work(self, worker: Worker, job: Job) -> None:
         session = self._session(worker)
@@ -155,8 +162,28 @@ def _scheduled(jobs: list[Job]) -> list[Job]:
     chains = [[(entrant, visit) for entrant, visit in large if visit.memory > LEAST_MEMORY], least[::2], least[1::2]]
 
     def urgency(job: Job) -> tuple[bool, int, bool]:
-        visits = [visit for _, visit in job]
-        work = sum(visit.kernels * (3 if visit.depth == Depth.FULL else 1) for visit in visits)
-        return any(visit.with_triton for visit in visits), work, not visits[0].optional
+        return any(visit.with_triton for _, visit in job), _compiling(job), not job[0][1].optional
 
-    return [*filter(None, chains), *sorted((job for job in jobs if not job[0][1].memory), key=urgency, reverse=True)]
+    small = sorted((job for job in jobs if not job[0][1].memory), key=urgency, reverse=True)
+    return [*filter(None, chains), *_interleaved(small)]
+
+
+def _compiling(job: Job) -> int:
+    """Return roughly how many kernels it compiles, or 0 where they were not counted."""
+    return sum(visit.kernels * (3 if visit.depth == Depth.FULL else 1) for _, visit in job)
+
+
+def _interleaved(jobs: list[Job]) -> list[Job]:
+    """Spread most of the jobs that compile nothing among the others. The rest fill the end.
+
+    A GPU serves one process at a time, so if all workers had such jobs at once they would spin, waiting for each other.
+    """
+    long: list[Job] = []
+    short = deque[Job]()
+    for job in jobs:
+        (long if any(visit.kernels or visit.with_triton for _, visit in job) else short).append(job)
+    pace, ordered, due = INTERLEAVED * len(short) / max(1, sum(map(_compiling, long))), [], 0.0
+    for job in long:
+        count, due = divmod(due + pace * _compiling(job), 1)
+        ordered += [job, *(short.popleft() for _ in range(int(count)))]
+    return [*ordered, *short]

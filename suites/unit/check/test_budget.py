@@ -97,6 +97,14 @@ def test_scheduling_loses_no_case_and_lets_no_two_of_the_largest_wait_for_each_o
         assert sum(any(visit.memory > 20 * 2**30 for _, visit in job) for job in jobs) == 1
 
 
+def test_most_cases_that_compile_nothing_run_beside_those_that_do(entrants):
+    copies = [replace(each) for each in entrants]
+    _apply_budget(copies, H100, [])
+    compiles = [any(visit.kernels for _, visit in job) for job in suite._scheduled(suite._jobs(copies))]
+    at_the_end = compiles[::-1].index(True)
+    assert 0.2 < at_the_end / compiles.count(False) < 0.4
+
+
 def test_the_main_job_fills_its_budget_of_kernels_and_stays_within_it(chosen):
     compiling = {each: visits for each, visits in chosen.items() if each.impl != "mambatile-torch"}
     kernels = [kernels_of(each, visit.case, H100) for each, visits in compiling.items() for visit in visits]
