@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from mambatile.runtime.cute.kernels import CuteKernel, launcher
+from mambatile.runtime.cute.kernels import CuteKernel, digest, launcher
 from mambatile.runtime.launch import gpu_of
 from mambatile.runtime.tuning import records
 from mambatile.runtime.tuning.search import TIMEOUT, default_workers
@@ -44,7 +44,7 @@ def compile_tasks(entries: list[Entry], device: torch.device) -> list[Callable[[
         # The Hopper kernel alone needs no inputs to compile. A backward pass has cuTile kernels too.
         if is_plain and entry.source == POLICY and not operator_of(entry.case).is_gradients:
             kernels = cute_kernels(entry.case, gpu_of(device))
-            wanted |= {_mark([repr(each)]): partial(_compile_cute, each) for each in kernels}
+            wanted |= {_mark([digest(each)]): partial(_compile_cute, each) for each in kernels}
         elif (
             not tuning or is_plain or KEYWORDS in (entry.configuration or {})
         ):  # with no probe, the call itself compiles

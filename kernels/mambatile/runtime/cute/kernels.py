@@ -69,7 +69,7 @@ def launcher(kernel: CuteKernel) -> Callable[..., None]:
     """Return the kernel's `launch`, up to the stream. It is compiled unless the disk has it."""
     import cutlass.cute as cute
 
-    path = cache_root() / "cute" / f"{kernel.name}-{_digest(kernel)}.o"
+    path = cache_root() / "cute" / f"{kernel.name}-{digest(kernel)}.o"
     with _compiling, tempfile.TemporaryDirectory() as folder:
         if not os.access(path, os.R_OK):
             made = Path(folder, path.name)
@@ -100,7 +100,7 @@ def _compile(kernel: CuteKernel, options: str) -> Any:
     return cute.compile(module.launch, *arguments, options=f"{compiler_options()} {options}")
 
 
-def _digest(kernel: CuteKernel) -> str:
+def digest(kernel: CuteKernel) -> str:
     """Of all that the object file depends on: its configuration, the compilers and our source."""
     return hashlib.sha256(repr((kernel, builds(), _has_watchdog(), _source_digest())).encode()).hexdigest()[:32]
 
