@@ -15,7 +15,7 @@ jobs:
       fail-fast: false
       matrix:
         stack: [disclosed, latest]
-        grid: [quick, published, models, options, dtypes, grad, step, norm, normgrad, conv, convgrad, convstep, layer, layergrad]
+        grid: [quick, published, models, options, dtypes, grad, step, norm, normgrad, conv, convgrad, convstep, layer, layergrad, serving, decode, convprefill, convdecode]
     uses: ./.github/workflows/gpu-grid.yml # zizmor: ignore[self-repository] actionlint 1.7.12 rejects $/
     with:
       grid: ${{ matrix.grid }}

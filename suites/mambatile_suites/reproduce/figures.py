@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
 
-from mambatile_reference.peers import CAUSAL_CONV1D
+from mambatile_reference.peers import CAUSAL_CONV1D, SGLANG, VLLM
 from mambatile_suites.core.claim import ANNOUNCED
 from mambatile_suites.gate.baselines import SHIPPED
 from mambatile_suites.gate.drift import copy_bandwidth
@@ -54,6 +54,13 @@ ROWS: dict[str, tuple[str, Callable[[str], bool]]] = {
     "The convolution's decode step": ("convstep", lambda case: True),
 }
 RIVALS = {peer: NAMES[peer] for peer in PEERS} | {CAUSAL_CONV1D.name: CAUSAL_CONV1D.distribution}
+ENGINES = {VLLM.name: "vLLM", SGLANG.name: "SGLang"}
+SERVING = {
+    "Prefill": "serving",
+    "Decode, 1 token and 4": "decode",
+    "The convolution's prefill": "convprefill",
+    "The convolution's decode": "convdecode",
+}
 BLOCK = re.compile(r"(<!-- figures: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
@@ -97,6 +104,17 @@ def headlines() -> str:
     return grid(Table("", ["Speed-up over", *RIVALS.values(), "Triton's version"], "lrrrr", rows))
 
 
+def engines() -> str:
+    """Return our speed-up over whichever engine is the faster in each case."""
+    rows = []
+    for title, name in SERVING.items():
+        rivals = [each.by_case for each in speedups(read_run(OPERATORS / f"{name}.json"))]
+        ratios = [min(each[case] for each in rivals) for case in rivals[0]]
+        rows.append([title, str(len(ratios)), *map(times, (geometric_mean(ratios), min(ratios), max(ratios)))])
+    columns = [f"Over the faster of {' and '.join(ENGINES.values())}", "Cases", "Geometric mean", "Lowest", "Highest"]
+    return grid(Table("", columns, "lrrrr", rows))
+
+
 def points(name: str) -> str:
     """Return a stored grid's table: our time, our speed-up over each peer, and our share of a copy's bandwidth."""
     run = read_run(OPERATORS / f"{name}.json")
@@ -111,7 +129,12 @@ def points(name: str) -> str:
         peers = [over(ours, measured[each.rival].get(case)) for each in rivals]
         rows.append([case, f"{device_time(ours) * 1e6:.1f}", *peers, f"{share:.0%}"])
     rows.append(["Geometric mean", "", *(times(each.mean) for each in rivals), ""])
-    columns = ["Case", "µs", *(f"Over {RIVALS.get(each.rival, each.rival)}" for each in rivals), "Of a copy"]
+    columns = [
+        "Case",
+        "µs",
+        *(f"Over {(RIVALS | ENGINES).get(each.rival, each.rival)}" for each in rivals),
+        "Of a copy",
+    ]
     footnote = f"\n\n\\{NEAREST}" * any(each.nearest for each in rivals)
     return grid(Table("", columns, "n" + "r" * (len(columns) - 1), rows)) + footnote
 
@@ -133,6 +156,7 @@ def filled(page: str) -> str:
         named: dict[str, Callable[[], str]] = {
             "claim": claim,
             "headlines": headlines,
+            "engines": engines,
             "memory": partial(memory, "layergrad"),
         }
         text = named[name]() if name in named else points(name)

@@ -34,8 +34,7 @@ from mambatile_suites.stacks.current import current_stack
 ROOT, RUNS = Path(__file__).parents[3], Path(__file__).parents[1] / "support/h100_runs"
 STORED = ROOT / "baselines/nvidia-h100-80gb-hbm3/torch2.11"
 H100 = Gpu("NVIDIA H100 80GB HBM3", 90, 132)
-# The serving operators have no stored baseline.
-OF_OTHER_OPERATORS = [each.default_grids[0] for each in map(registry.load, registry.names()[1:]) if not each.extends]
+OF_OTHER_OPERATORS = [registry.load(name).default_grids[0] for name in registry.names()[1:]]
 
 
 @pytest.fixture(scope="module")

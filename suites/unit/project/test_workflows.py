@@ -49,10 +49,9 @@ def test_each_night_gates_every_stored_grid_and_one_proposal_can_store_them_all(
     stored = {path.stem for path in ROOT.glob("baselines/nvidia-*/*/*.json")} - {"repeat", "ablation", "chunks"}
     [nightly] = re.findall(r"grid: \[(.*)\]", WORKFLOWS["nightly.yml"])
     [proposed] = re.findall(r"'(\[\"quick.*\])'", WORKFLOWS["baseline.yml"])
-    every = stored | {"serving", "decode", "convprefill", "convdecode"}
-    assert (set(nightly.split(", ")), set(ast.literal_eval(proposed))) == (stored, every)
+    assert set(nightly.split(", ")) == set(ast.literal_eval(proposed)) == stored
     [whole] = re.findall(r"contains\(fromJSON\('(.*)'\), inputs.grid", WORKFLOWS["gpu-grid.yml"])
-    assert {grid for grid in every if len(select(grid)) < 9} == set(ast.literal_eval(whole))  # nine shards at most
+    assert {grid for grid in stored if len(select(grid)) < 9} == set(ast.literal_eval(whole))  # nine shards at most
 
 
 def test_no_waiting_run_of_another_commit_is_cancelled():
