@@ -161,7 +161,8 @@ def _prepare(
         with PoisonedMemory():
             result = call()
         outcome = expectation.judge(result, implementation.tf32)
-        floor_bytes = _distinct_bytes([*inputs.values(), result])
+        own = operator.floor_bytes
+        floor_bytes = own(entry.case, inputs) if own else _distinct_bytes([*inputs.values(), result])
         del result
         last = implementation.autotuner and implementation.autotuner.last_configuration
         if entry.source == OWN_AUTOTUNER and implementation.space and last:

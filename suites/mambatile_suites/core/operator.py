@@ -87,6 +87,7 @@ class Operator(Generic[C]):
     # The inputs, cotangents too, whose signs change between samples. By default the first that has both signs.
     activations: tuple[str, ...] = ()
     call: Callable[[Function, Inputs], Any] = _by_keyword  # is timed; returns what is judged, written arguments too
+    floor_bytes: Callable[[C, Inputs], int] | None = None  # what a call must move, if not each input and result once
     has_every_property: Callable[[C], bool] = lambda case: True  # whether each of them applies to a case
     triton_blocks: Callable[[C], int] = lambda case: 1  # roughly how many Triton's interpreter would run
     for_tritons_interpreter: Callable[[Inputs], Inputs] = lambda inputs: inputs  # cheaper ones with the same result

@@ -35,6 +35,14 @@ def returning(*written: str) -> Callable[[Function, Inputs], tuple[Any, ...]]:
     return lambda function, inputs: (function(**inputs), *map(inputs.get, written))
 
 
+def bytes_moved(inputs: Inputs, pool: str, slots: int) -> int:
+    """Return the bytes of a call that moves so many slots, its other inputs, and an output of x's size."""
+    read = [each for name, each in storage.tensors_of(inputs).items() if name not in (pool, "draft_states", "out")]
+    return int(
+        sum(storage.distinct(each).nbytes for each in read) + inputs["x"].nbytes + slots * inputs[pool][0].nbytes
+    )
+
+
 def padding_is_zero(padding_of: Callable[[Inputs], Tensor | None]) -> Callable[[Inputs, Any], str | None]:
     """Return the convention that the output is zero where a mask over its first axis is true."""
 

@@ -129,12 +129,10 @@ def points(name: str) -> str:
         peers = [over(ours, measured[each.rival].get(case)) for each in rivals]
         rows.append([case, f"{device_time(ours) * 1e6:.1f}", *peers, f"{share:.0%}"])
     rows.append(["Geometric mean", "", *(times(each.mean) for each in rivals), ""])
-    columns = [
-        "Case",
-        "µs",
-        *(f"Over {(RIVALS | ENGINES).get(each.rival, each.rival)}" for each in rivals),
-        "Of a copy",
-    ]
+    names = RIVALS | ENGINES
+    columns = ["Case", "µs", *(f"Over {names.get(each.rival, each.rival)}" for each in rivals), "Of a copy"]
+    if name in SERVING.values():  # their stored floors count the whole pool
+        columns, *rows = (each[:-1] for each in (columns, *rows))
     footnote = f"\n\n\\{NEAREST}" * any(each.nearest for each in rivals)
     return grid(Table("", columns, "n" + "r" * (len(columns) - 1), rows)) + footnote
 

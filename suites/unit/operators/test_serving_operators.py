@@ -125,3 +125,18 @@ def test_the_check_keeps_the_share_of_the_bounds_that_a_result_used():
     case = registry.parse_case("prefill-r2-l40-h1-p8-n8-bf16-slow-padded")
     examiner = Examiner(mambatile.mamba_chunk_scan_varlen, Supports(), True, torch.device("cpu"), complete=True)
     assert 0 < examiner.examine(case, Depth.ONE_CALL).element_share < 1
+
+
+@pytest.mark.parametrize(
+    ("name", "floats", "indices"),
+    [
+        # x, y, dt, A, B and C; two slots of 2 x 3 x 5 for each request; cu_seqlens and state_indices
+        ("prefill-r2-l7-h2-p3-n5-fp32-indexed-out", 42 + 42 + 14 + 2 + 35 + 35 + 4 * 30, 3 + 2),
+        # likewise for 3 tokens, with one slot read and three written; the table and num_accepted_tokens
+        ("decode-b1-t3-h2-p3-n5-fp32-blocks-out", 18 + 18 + 6 + 2 + 15 + 15 + 4 * 30, 3 + 1),
+    ],
+)
+def test_the_memory_floor_counts_the_slots_that_a_call_moves_and_its_output_once(name, floats, indices, tmp_path):
+    assert command("bench", "--impl", "mambatile-torch", "--case", name, "--out", tmp_path / "run.json")[0] == 0
+    [measured] = read_run(tmp_path / "run.json").measurements
+    assert measured.details.floor_bytes == 4 * (floats + indices)

@@ -59,6 +59,7 @@ OPERATOR = Operator(
     writes=WRITTEN,
     activations=("x",),
     call=returning(*WRITTEN),
+    floor_bytes=partial(drafts.floor_bytes, "conv_state"),
     implementations=[
         *on_both_backends(speculative_conv1d_update),
         of_engine(VLLM.name, "convdecode", supports(without=LACKED, where=_vllm_takes, width=[2, 3, 4]), tf32=False),

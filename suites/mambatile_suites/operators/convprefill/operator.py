@@ -39,6 +39,7 @@ OPERATOR = Operator(
     writes=requests.WRITTEN,
     activations=("x",),
     call=requests.call,
+    floor_bytes=requests.floor_bytes,
     implementations=[
         *on_both_backends(causal_conv1d_varlen),
         # Its grid function changes the kernel's arguments, which Triton's interpreter cannot follow.

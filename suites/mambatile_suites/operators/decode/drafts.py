@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mambatile_suites.core.inputs import Inputs, placed
-from mambatile_suites.core.pools import index_dtype
+from mambatile_suites.core.pools import bytes_moved, index_dtype
 
 OPTIONS = {
     "tokens": "x has an axis of tokens even if there is one",
@@ -48,6 +48,12 @@ def slots_of(case: Any) -> int:
     """Return the size of the pool. No request has its first slot, or its first block of them."""
     each = 2 if "moved" in case.options else 1 if case.options.isdisjoint(TABLES) else case.tokens
     return int((case.batch + 1) * each)
+
+
+def floor_bytes(pool: str, case: Any, inputs: Inputs) -> int:
+    """A request reads one slot, and writes one, or one for each token."""
+    written = 1 if case.options.isdisjoint({*TABLES, "buffer"}) else case.tokens
+    return bytes_moved(inputs, pool, case.batch * (1 + written))
 
 
 def routes(case: Any, name: str, pool: Tensor, x: Tensor) -> Inputs:

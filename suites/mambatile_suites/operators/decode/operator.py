@@ -53,6 +53,7 @@ OPERATOR = Operator(
     writes=WRITTEN,
     activations=("x", "B", "C"),
     call=returning(*WRITTEN),
+    floor_bytes=partial(drafts.floor_bytes, "state"),
     implementations=[
         *on_both_backends(speculative_state_update),
         of_engine(VLLM.name, "decode", supports(without=["tree", "buffer", "strided"]), tf32=False),

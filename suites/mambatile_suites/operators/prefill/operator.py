@@ -33,6 +33,7 @@ OPERATOR = Operator(
     writes=requests.WRITTEN,
     activations=("x", "B", "C"),
     call=requests.call,
+    floor_bytes=requests.floor_bytes,
     implementations=[
         of_ours(OURS, mamba_chunk_scan_varlen, "cuTile", hopper_label=EITHER),
         of_ours(CUTE, mamba_chunk_scan_varlen, "CuTe DSL", supports=CUTE_SUPPORTS, repeats_ours=runs_on_cute),

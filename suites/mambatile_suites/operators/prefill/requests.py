@@ -17,7 +17,7 @@ from mambatile_suites.core.case import NamedCase
 from mambatile_suites.core.inputs import Draws, Inputs, placed
 from mambatile_suites.core.isolation import ISOLATION, undisturbed
 from mambatile_suites.core.operator import Property, Trial
-from mambatile_suites.core.pools import index_dtype, returning
+from mambatile_suites.core.pools import bytes_moved, index_dtype, returning
 
 OPTIONS = {
     "indexed": "state_indices picks from more slots than there are requests",
@@ -94,6 +94,10 @@ def with_requests(inputs: Inputs, case: RequestsCase, state: Sequence[int], dtyp
     for name in (name for name in PER_TOKEN if name in inputs and "padded" in options):
         inputs[name][ends[-1] :] = math.nan
     return inputs | found
+
+
+def floor_bytes(case: RequestsCase, inputs: Inputs) -> int:
+    return bytes_moved(inputs, "states", 2 * case.requests)
 
 
 def padding_of(inputs: Inputs) -> Tensor:
