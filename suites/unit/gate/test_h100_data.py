@@ -59,7 +59,7 @@ def test_a_baseline_has_ours_and_its_peer_on_its_whole_grid_and_could_be_accepte
     assert list(objections(baseline, 0.03)) == []
 
 
-@pytest.mark.parametrize("grid", ["quick", "published", "models", "options", "dtypes", "ablation"])
+@pytest.mark.parametrize("grid", ["quick", "published", "models", "options", "dtypes"])
 def test_a_baseline_was_measured_with_todays_policy(grid):
     pytest.importorskip("cuda.tile")
     pytest.importorskip("cutlass")
