@@ -20,6 +20,7 @@ from mambatile_suites.core.status import Status
 from mambatile_suites.gate.acceptance import objections
 from mambatile_suites.gate.changes import Change
 from mambatile_suites.gate.model import Skip
+from mambatile_suites.gate.baselines import Lookup
 from mambatile_suites.gate.runfile import read_run
 from mambatile_suites.gate.verdict import judge
 from mambatile_suites.operators.scan.case import Case
@@ -42,13 +43,18 @@ def evidence():
     return read_evidence(stored_folder(None))
 
 
+def baseline_of(grid):
+    """The reproduction has its grids' baselines."""
+    return read_run((stored_folder(None) if grid in PARTS else STORED) / f"{grid}.json")
+
+
 def against_base(name):
     return judge(read_run(RUNS / f"{name}.json"), read_run(RUNS / "base.json"))
 
 
 @pytest.mark.parametrize("grid", ["quick", "published", "models", "options", "dtypes", *OF_OTHER_OPERATORS])
 def test_a_baseline_has_ours_and_its_peer_on_its_whole_grid_and_could_be_accepted(grid):
-    baseline = read_run(STORED / f"{grid}.json")
+    baseline = baseline_of(grid)
     peers = set(registry.operator_of(select(grid)[0]).peers) - {"tilegym"}
     assert peers
     for impl in ("mambatile", *peers):
@@ -59,14 +65,14 @@ def test_a_baseline_has_ours_and_its_peer_on_its_whole_grid_and_could_be_accepte
     assert list(objections(baseline, 0.03)) == []
 
 
-@pytest.mark.parametrize("grid", ["quick", "published", "models", "options", "dtypes"])
+@pytest.mark.parametrize("grid", ["quick", "published", "models", "options", "dtypes", "ablation"])
 def test_a_baseline_was_measured_with_todays_policy(grid):
     pytest.importorskip("cuda.tile")
     pytest.importorskip("cutlass")
     from mambatile.ssd.tuning.spaces import SPACES
 
     spaces = {space.name: space for space in SPACES.values()}
-    ours = [each for each in read_run(STORED / f"{grid}.json").measurements if each.impl in spaces]
+    ours = [each for each in baseline_of(grid).measurements if each.impl in spaces]
     assert ours
     for each in ours:
         case = Case.parse(each.case)
@@ -77,11 +83,21 @@ def test_a_baseline_was_measured_with_todays_policy(grid):
 
 def test_so_was_that_of_the_gradients():
     pytest.importorskip("cuda.tile")
+    pytest.importorskip("cutlass")
     from mambatile.ssd.backward.policy import Config, built_in
 
     ours = speed.by_impl(read_run(STORED / "grad.json"))["mambatile"]
     for case in select("grad"):
-        assert Config.from_dict(ours[case.name].details.configuration) == built_in(shape_of(case), H100), case.name
+        details, kernels = ours[case.name].details, {each.name for each in cute_kernels(case, H100)}
+        assert {name for name in details.kernel_usage if name.startswith("hopper_")} == kernels, case.name
+        if "hopper_gradients" not in kernels:
+            assert Config.from_dict(details.configuration) == built_in(shape_of(case), H100), case.name
+
+
+@pytest.mark.parametrize("grid", ["published", "models", "options"])
+def test_the_reproduction_gates_its_grids_on_the_other_stack_too(grid):
+    header = replace(baseline_of(grid).header, stack=baseline_of("quick").header.stack)
+    assert Lookup().find(header, whole=True).path == stored_folder(None) / f"{grid}.json"
 
 
 def test_a_run_without_causal_conv1d_says_so_and_is_gated_all_the_same():

@@ -5,8 +5,11 @@ import torch
 from serving import PLACES, inputs_of, on
 
 import mambatile
+from mambatile.runtime.launch import Gpu
 from mambatile_reference import step as reference
 from mambatile_reference.scan import scan
+from mambatile_suites.core import registry
+from mambatile_suites.core.recording import record
 from mambatile_suites.operators.step.operator import OPERATOR
 
 SMALL = "step-b3-h2-p4-n8-fp32-D-z-bias-softplus"
@@ -119,3 +122,22 @@ def test_zeros_in_a_padding_row_are_only_our_convention():
     result[0][1, 0, 0] = 1e-6
     assert expectation.judge(result, False).fault is None
     assert "padding rows is not zero" in convention(given, result)
+
+
+@pytest.mark.parametrize(
+    ("name", "blocks", "occupancy"),
+    [
+        ("step-b1-h16-n128-bf16", 128, None),
+        ("step-b1-h128-n128-bf16", 512, None),
+        ("step-b16-h16-n128-bf16", 512, None),
+        ("step-b256-h16-n128-bf16", 16384, None),
+        ("decode-b1-t4-h128-n128-bf16-blocks", 512, 8),
+        ("decode-b1-t4-h128-n128-bf16-tree-buffer", 1024, None),
+        ("decode-b1-t8-h128-n128-bf16-blocks", 1024, None),
+    ],
+)
+def test_a_small_batch_runs_in_one_wave_and_only_a_short_chain_gives_up_registers(name, blocks, occupancy):
+    pytest.importorskip("cuda.tile")
+    launches = []
+    record(registry.parse_case(name), "cutile", Gpu("H100", 90, 132), launches)
+    assert [(each.grid, each.occupancy) for each in launches] == [((blocks,), occupancy)]
