@@ -40,7 +40,7 @@ def built_in(shape: Shape, is_tree: bool, gpu: Gpu) -> Config:
         elements = min(max(4096 // itemsize, in_one_wave), 4096) if is_small else 8192 // itemsize
         return Config(_channels(shape, elements))
     if is_small and in_one_wave > 1024 and shape.tokens <= 4 and shape.tied and width <= 256 and not is_tree:
-        return Config(_channels(shape, 2048), occupancy=8)  # 64 registers, in which any other call would spill
+        return Config(_channels(shape, 2048), occupancy=8)  # 64 registers, which a tree would spill from
     return Config(_channels(shape, 1024))
 
 

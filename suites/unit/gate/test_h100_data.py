@@ -18,9 +18,9 @@ from mambatile_suites.core.implementation import EITHER
 from mambatile_suites.core.recording import cute_kernels
 from mambatile_suites.core.status import Status
 from mambatile_suites.gate.acceptance import objections
+from mambatile_suites.gate.baselines import Lookup
 from mambatile_suites.gate.changes import Change
 from mambatile_suites.gate.model import Skip
-from mambatile_suites.gate.baselines import Lookup
 from mambatile_suites.gate.runfile import read_run
 from mambatile_suites.gate.verdict import judge
 from mambatile_suites.operators.scan.case import Case
