@@ -162,7 +162,7 @@ def _prepare(
             result = call()
         outcome = expectation.judge(result, implementation.tf32)
         own = operator.floor_bytes
-        floor_bytes = own(entry.case, inputs) if own else _distinct_bytes([*inputs.values(), result])
+        floor_bytes = own(entry.case, inputs) if own else storage.distinct_bytes([*inputs.values(), result])
         del result
         last = implementation.autotuner and implementation.autotuner.last_configuration
         if entry.source == OWN_AUTOTUNER and implementation.space and last:
@@ -208,13 +208,6 @@ def _prepare(
 
 def _as_timed(function: Function) -> Function:
     return Held(function) if isinstance(function, Prepared) else function
-
-
-def _distinct_bytes(value: Any) -> int:
-    """Of the tensors among nested lists and tuples. An expanded axis counts once."""
-    if isinstance(value, tuple | list):
-        return sum(map(_distinct_bytes, value))
-    return storage.distinct(value).nbytes if isinstance(value, torch.Tensor) else 0
 
 
 def _eager_seconds(call: Callable[[], Any], device: torch.device) -> tuple[list[float], float]:

@@ -37,10 +37,8 @@ def returning(*written: str) -> Callable[[Function, Inputs], tuple[Any, ...]]:
 
 def bytes_moved(inputs: Inputs, pool: str, slots: int) -> int:
     """Return the bytes of a call that moves so many slots, its other inputs, and an output of x's size."""
-    read = [each for name, each in storage.tensors_of(inputs).items() if name not in (pool, "draft_states", "out")]
-    return int(
-        sum(storage.distinct(each).nbytes for each in read) + inputs["x"].nbytes + slots * inputs[pool][0].nbytes
-    )
+    read = [each for name, each in inputs.items() if name not in (pool, "draft_states", "out")]
+    return int(storage.distinct_bytes(read) + inputs["x"].nbytes + slots * inputs[pool][0].nbytes)
 
 
 def padding_is_zero(padding_of: Callable[[Inputs], Tensor | None]) -> Callable[[Inputs, Any], str | None]:

@@ -71,6 +71,13 @@ def distinct(tensor: Tensor) -> Tensor:
     return tensor[tuple(slice(1) if stride == 0 else slice(None) for stride in tensor.stride())]
 
 
+def distinct_bytes(value: Any) -> int:
+    """Of the tensors among nested lists and tuples. An expanded axis counts once."""
+    if isinstance(value, tuple | list):
+        return sum(map(distinct_bytes, value))
+    return distinct(value).nbytes if isinstance(value, Tensor) else 0
+
+
 def _layout(tensor: Tensor) -> tuple[int, torch.Size, tuple[int, ...]]:
     return int(tensor.storage_offset()), tensor.shape, tensor.stride()
 

@@ -65,6 +65,13 @@ def entrants():
 
 
 @pytest.fixture(scope="module")
+def budgeted(entrants):
+    copies = [replace(each) for each in entrants]
+    _apply_budget(copies, H100, [])
+    return copies
+
+
+@pytest.fixture(scope="module")
 def plans(entrants):
     return {each.tally.subject: each.visits for each in entrants}
 
@@ -87,20 +94,16 @@ def test_the_main_job_checks_every_configuration_of_the_hopper_kernel_and_prefil
     assert Subject("mambatile-cutile", "prefill") in chosen
 
 
-def test_scheduling_loses_no_case_and_lets_no_two_of_the_largest_wait_for_each_other(entrants, plans):
-    copies = [replace(each) for each in entrants]
-    _apply_budget(copies, H100, [])
-    for everyone in (entrants, copies):
+def test_scheduling_loses_no_case_and_lets_no_two_of_the_largest_wait_for_each_other(entrants, budgeted):
+    for everyone in (entrants, budgeted):
         jobs = suite._scheduled(suite._jobs(everyone))
         scheduled = Counter((entrant.tally.subject, visit) for job in jobs for entrant, visit in job)
         assert scheduled == Counter((each.tally.subject, visit) for each in everyone for visit in each.visits)
         assert sum(any(visit.memory > 20 * 2**30 for _, visit in job) for job in jobs) == 1
 
 
-def test_most_cases_that_compile_nothing_run_beside_those_that_do(entrants):
-    copies = [replace(each) for each in entrants]
-    _apply_budget(copies, H100, [])
-    compiles = [any(visit.kernels for _, visit in job) for job in suite._scheduled(suite._jobs(copies))]
+def test_most_cases_that_compile_nothing_run_beside_those_that_do(budgeted):
+    compiles = [any(visit.kernels for _, visit in job) for job in suite._scheduled(suite._jobs(budgeted))]
     at_the_end = compiles[::-1].index(True)
     assert 0.2 < at_the_end / compiles.count(False) < 0.4
 
