@@ -3,6 +3,7 @@
 The model's times are microseconds, measured on an H100 in bfloat16.
 """
 
+import math
 from collections.abc import Iterator
 from functools import cache, lru_cache
 from typing import NamedTuple
@@ -46,6 +47,7 @@ PACES = {  # by dtype, the state's columns and the block's tiles
 }
 GATE = 0.3  # for each tile's chunk
 START, RELAY = 5.0, 3.0
+CHAIN, LINK = 6.0, 0.5  # what a chain adds, and each link of one tile for 64 columns
 
 
 @cache
@@ -105,3 +107,9 @@ def estimates(shape: Shape, config: Config, is_packed: bool, gpu: Gpu) -> Iterat
         last = max(plan.second, plan.third, plan.fourth)
         longest = max(plan.second * pace.cut, last * pace.catching_up + (chunks - last) * pace.cut)
         yield Estimate(START + pace.item + longest, config, plan)
+    both, link = pace.catching_up + pace.cut, LINK * config.tiles * config.dstate_tile / 64
+    segments = min(sms // jobs, chunks - 1, round(math.sqrt(chunks * both / link)))
+    if segments > 1 and not is_packed:
+        plan = schedule.in_a_chain(*sizes, segments, saving)
+        longest = -(-(chunks - plan.lead) // segments) * both
+        yield Estimate(START + CHAIN + pace.item + link * (segments - 1) + longest, config, plan)
