@@ -88,8 +88,10 @@ def test_slices_of_a_projection_are_not_copied(layout, copied):
     assert "".join(name for name in "xBCz" if getattr(given, name) is not inputs[name]) == copied
 
 
-def test_auto_takes_cutile_for_one_head_of_a_very_long_row():
-    assert not on_cute(launches_of("b1-l262144-h1-n128-bf16"))
+def test_auto_chains_one_head_of_a_very_long_row_and_takes_cutile_if_that_is_packed():
+    (each,) = launches_of("b1-l262144-h1-n128-bf16")
+    assert each.arguments[-3].is_chain
+    assert not on_cute(launches_of("b1-l262144-h1-n128-bf16-packed"))
 
 
 def test_the_backend_of_a_request_does_not_depend_on_its_batch():
@@ -149,9 +151,13 @@ def test_other_backward_passes_are_cutiles(words):
     assert not fused_in(f"grad-b2-l300-h4-{words}")
 
 
-@pytest.mark.parametrize(("words", "walks"), [("D-packed", ["both_walks"]), ("z", ["fwd_pass_state"] * 2)])
-def test_the_two_walks_of_a_fused_backward_pass_share_a_launch_unless_there_is_a_gate(words, walks):
-    kernels = (each.kernel for each in launches_of(f"grad-b2-l300-h4-n64-bf16-{words}"))
+@pytest.mark.parametrize(
+    ("words", "is_one"),
+    [("h4-n64-bf16-packed", True), ("h4-n64-bf16-z", False), ("h40-n128-bf16", False), ("h80-n128-bf16", True)],
+)
+def test_the_two_walks_of_a_fused_backward_pass_share_a_launch_where_that_is_quicker(words, is_one):
+    kernels = (each.kernel for each in launches_of(f"grad-b2-l300-{words}"))
+    walks = ["both_walks"] if is_one else ["fwd_pass_state"] * 2
     names = [kernel_function(each).__name__ for each in kernels if not isinstance(each, CuteKernel)]
     assert [name for name in names if name in ("both_walks", "fwd_pass_state")] == walks
 

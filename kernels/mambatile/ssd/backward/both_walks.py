@@ -7,7 +7,7 @@ tiles twice as wide, or share their last wave of blocks.
 import cuda.tile as ct
 from torch import Tensor
 
-from mambatile.runtime.launch import Launch
+from mambatile.runtime.launch import Gpu, Launch
 from mambatile.ssd import finite
 from mambatile.ssd.fwd_pass_state import StateConfig, carried, count_blocks, place_of, starting, tile_of
 from mambatile.ssd.problem import ScanProblem, Shape
@@ -35,9 +35,14 @@ def both_walks(
         ct.store(dinitial, place, state)
 
 
-def serves(problem: ScanProblem, dout: Tensor) -> bool:
-    """Behind a gate, the reverse walk's dy comes from a kernel that reads the forward walk's states."""
-    return problem.z is None and all(map(finite.is_exchangeable, (problem.x, problem.B, problem.C, dout)))
+def serves(problem: ScanProblem, dout: Tensor, gpu: Gpu) -> bool:
+    """Behind a gate, the reverse walk's dy comes from a kernel that reads the forward walk's states.
+
+    An SM holds two blocks. Where one walk needs both places, the two would take two waves together as well.
+    """
+    if problem.z is not None or 1 < count_blocks(problem.shape, StateConfig()) / gpu.multiprocessors <= 2:
+        return False
+    return all(map(finite.is_exchangeable, (problem.x, problem.B, problem.C, dout)))
 
 
 def launch(

@@ -12,7 +12,7 @@
 
 No kernel adds to memory that another block adds to, so each run gives the same bits. dx comes last, and can take the
 memory that the states held. Where it serves, `hopper_gradients` takes the place of the three `_gradients` and of dx's,
-and without a gate `both_walks` that of the two walks.
+and `both_walks` that of the two walks.
 """
 
 from collections.abc import Collection, Mapping
@@ -98,7 +98,7 @@ def _passes(
         problem, dout = finite.with_exchangeable_operands(problem), finite.exchangeable(dout)
     gpu, inputs = gpu_of(device), (*problem.tensors, dout, dfinal, *into.values())
     is_fused = not is_fixed() and not OF_THE_HEADS.isdisjoint(wanted) and hopper.serves(problem, dout, into)
-    side_by_side = is_fused and both_walks.serves(problem, dout)
+    side_by_side = is_fused and both_walks.serves(problem, dout, gpu)
     config = hopper.config_for(shape, gpu, side_by_side) if is_fused else config_for(shape, gpu, device)
     by_channel = problem.D is not None and problem.D.ndim == 2
     dtypes = [None if each is None else each.dtype for each in inputs]
