@@ -45,6 +45,15 @@ def test_each_kind_of_slip_is_planted_once_and_only_in_the_named_functions():
     }
 
 
+def test_a_lost_mask_leaves_an_operand_that_binds_as_the_call_did():
+    mutants = mutants_of("module", "def kernel(a, t):\n    return 2 * ct.where(a, t + 3, t - 1).real\n", {"kernel"})
+    results = []
+    for mutant in (each for each in mutants if each.kind == "lost mask"):
+        exec(mutant.source, scope := {})
+        results.append(scope["kernel"](True, 10))
+    assert results == [26, 18]
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="mutants run on the interpreter")
 def test_a_mask_that_is_off_by_one_is_reached_killed_and_taken_out_again():
     trial = trials.Trial(Subject("mambatile-fused"), Case.parse("b1-l70-h1-p4-n4-bf16-slow"))

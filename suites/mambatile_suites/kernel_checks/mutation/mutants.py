@@ -85,7 +85,7 @@ def mutants_of(module: str, source: str, functions: set[str]) -> Iterator[Mutant
                     change = f"{text(shown)} -> {text(_replaced(shown, node, mutated))}"
                     repeats[change] += 1
                     change += f" #{repeats[change]}" * (repeats[change] > 1)
-                    whole = tree.code_for_node(_replaced(function, node, mutated).with_changes(decorators=()))
+                    whole = tree.code_for_node(_replaced(function, node, _bound(mutated)).with_changes(decorators=()))
                     yield Mutant(module, function.name.value, positions[statement].start.line, kind, change, whole)
 
 
@@ -102,6 +102,13 @@ def _nodes(
     around = node if isinstance(node, cst.BaseExpression | cst.BaseSmallStatement) else context
     for child in node.children:
         yield from _nodes(child, around, statement)
+
+
+def _bound(node: cst.CSTNode) -> cst.CSTNode:
+    """An argument that takes its call's place must not bind with what stands around that."""
+    if isinstance(node, cst.BaseExpression) and not node.lpar:
+        return node.with_changes(lpar=[cst.LeftParen()], rpar=[cst.RightParen()])
+    return node
 
 
 def _replaced(root: cst.CSTNode, old: cst.CSTNode, new: cst.CSTNode) -> cst.CSTNode:
