@@ -112,7 +112,9 @@ def signal(flag: Int64) -> None:
 
 
 def wait_for_signals(flag: Int64, count: Int32, watchdog: bool) -> None:
-    ptx(_until("ld.acquire.gpu.global.s32 v, [$0]; setp.ge.s32 p, v, $1;", watchdog), flag, count)
+    """For a whole warp. Without the reduction, ptxas may take all that follows for divergent."""
+    test = "ld.acquire.gpu.global.s32 v, [$0]; redux.sync.min.s32 v, v, -1; setp.ge.s32 p, v, $1;"
+    ptx(_until(test, watchdog), flag, count)
 
 
 def _until(test: str, watchdog: bool) -> str:
