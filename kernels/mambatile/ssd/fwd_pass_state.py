@@ -68,7 +68,7 @@ def starting(initial: ct.Array, place: Place, P: int, N: int, INITIAL: bool) -> 
 
 def carried(
     state: ct.Tile, bound: "ct.Tile | None", place: Place, group: int, arrays: tuple[ct.Array, ...], chunks: int,
-    reverse: bool, L: int, PACKED: bool, SWAP: bool, LATENCY: int,
+    REVERSE: bool, L: int, PACKED: bool, SWAP: bool, LATENCY: int,
 ) -> ct.Tile:  # fmt: skip
     """Return a tile of the state as it is after the last chunk."""
     x, B, tokens, marks, states, bounds, units = arrays
@@ -77,14 +77,14 @@ def carried(
     state, n_tiles = oriented(state, SWAP), ct.cdiv(B.shape[3], N)
 
     for turn in range(chunks):
-        chunk = chunks - 1 - turn if reverse else turn
+        chunk = chunks - 1 - turn if REVERSE else turn
         unit = None if bound is None else scaling.unit_for(bound)
         kept = oriented(over(state, unit).astype(states.dtype), SWAP).reshape((1, 1, P, N))
         ct.store(states, (batch * chunks + chunk, head, p, n), kept, latency=hint(min(LATENCY, 2)))
 
         xs = rows(x, (batch, chunk, head, p), L, P, LATENCY)
         bs = rows(B, (batch, chunk, group, n), L, N, LATENCY)
-        share = per_token(tokens, (batch, head, SHARE if reverse else WEIGHT, chunk), L, LATENCY)
+        share = per_token(tokens, (batch, head, SHARE if REVERSE else WEIGHT, chunk), L, LATENCY)
         # A short row arrives by TMA with the other tiles. A single number would take a slower road.
         tail = per_token(tokens, (batch, head, LOG_DECAY, (chunk + 1) * (L // TAIL) - 1), TAIL, LATENCY)
         restarts = ct.extract(load_marks(marks, batch * chunks + chunk, L, LATENCY), (L - 1,), (1,)) if PACKED else None

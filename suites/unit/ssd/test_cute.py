@@ -153,9 +153,15 @@ def test_other_backward_passes_are_cutiles(words):
 
 @pytest.mark.parametrize(
     ("words", "is_one"),
-    [("h4-n64-bf16-packed", True), ("h4-n64-bf16-z", False), ("h40-n128-bf16", False), ("h80-n128-bf16", True)],
+    [
+        ("h4-n64-bf16", True),
+        ("h80-n128-bf16", True),
+        ("h40-n128-bf16", False),
+        ("h4-n64-bf16-z", False),
+        ("h4-n64-bf16-packed", False),
+    ],
 )
-def test_the_two_walks_of_a_fused_backward_pass_share_a_launch_where_that_is_quicker(words, is_one):
+def test_the_two_walks_of_a_fused_backward_pass_share_a_launch_where_that_costs_nothing(words, is_one):
     kernels = (each.kernel for each in launches_of(f"grad-b2-l300-{words}"))
     walks = ["both_walks"] if is_one else ["fwd_pass_state"] * 2
     names = [kernel_function(each).__name__ for each in kernels if not isinstance(each, CuteKernel)]

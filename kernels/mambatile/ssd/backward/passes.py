@@ -98,7 +98,7 @@ def _passes(
         problem, dout = finite.with_exchangeable_operands(problem), finite.exchangeable(dout)
     gpu, inputs = gpu_of(device), (*problem.tensors, dout, dfinal, *into.values())
     is_fused = not is_fixed() and not OF_THE_HEADS.isdisjoint(wanted) and hopper.serves(problem, dout, into)
-    side_by_side = is_fused and both_walks.serves(problem, dout, gpu)
+    side_by_side = is_fused and both_walks.serves(problem, gpu)
     config = hopper.config_for(shape, gpu, side_by_side) if is_fused else config_for(shape, gpu, device)
     by_channel = problem.D is not None and problem.D.ndim == 2
     dtypes = [None if each is None else each.dtype for each in inputs]
