@@ -23,6 +23,7 @@ from mambatile.ssd.tiles import Bool, Int, cdiv, fit, hint, operand, optional, o
 from mambatile.ssd.workspace import Operands, States, Workspace
 
 TAIL = 32  # tokens; no chunk is shorter
+Place = tuple[int, int, int, int]  # of a tile: its batch row, its head, and its number along headdim and along dstate
 
 
 @dataclass(frozen=True)
@@ -42,19 +43,38 @@ def fwd_pass_state(
     states: ct.Array, bounds: ct.Array, units: ct.Array, final: ct.Array, chunks: int, per_group: int,
     L: Int, P: Int, N: Int, INITIAL: Bool, PACKED: Bool, REVERSE: Bool, SWAP: Bool, LATENCY: Int,
 ) -> None:  # fmt: skip
-    n_tiles, p_tiles, heads = ct.cdiv(B.shape[3], N), ct.cdiv(x.shape[3], P), x.shape[2]
-    n, p = ct.bid(0) % n_tiles, ct.bid(0) // n_tiles % p_tiles
-    row = ct.bid(0) // (n_tiles * p_tiles)
-    batch, head = row // heads, row % heads
-    group = head // per_group
+    place = place_of(ct.bid(0), x, B, P, N)
+    group = place[1] // per_group
     x, B = finite.either(x, of_x, are_made, PACKED), finite.either(B, of_B, are_made, PACKED)
-
-    state = ct.zeros((P, N), ct.float32)
-    if INITIAL:
-        state = state_tile(initial, (batch, head, p, n), P, N).astype(ct.float32)
-    state, bound = oriented(state, SWAP), None
+    state, bound = starting(initial, place, P, N, INITIAL), None
     if x.dtype == ct.float16:  # all tiles of a head's state have one unit
-        bound = scaling.largest_of_head(initial, batch, head, P, N) if INITIAL else ct.zeros((1, 1), ct.float32)
+        bound = ct.zeros((1, 1), ct.float32)
+        if INITIAL:
+            bound = scaling.largest_of_head(initial, place[0], place[1], P, N)
+    arrays = (x, B, tokens, marks, states, bounds, units)
+    ct.store(final, place, carried(state, bound, place, group, arrays, chunks, REVERSE, L, PACKED, SWAP, LATENCY))
+
+
+def place_of(block: int, x: ct.Array, B: ct.Array, P: int, N: int) -> Place:
+    n_tiles, p_tiles, heads = ct.cdiv(B.shape[3], N), ct.cdiv(x.shape[3], P), x.shape[2]
+    n, p = block % n_tiles, block // n_tiles % p_tiles
+    row = block // (n_tiles * p_tiles)
+    return row // heads, row % heads, p, n
+
+
+def starting(initial: ct.Array, place: Place, P: int, N: int, INITIAL: bool) -> ct.Tile:
+    return state_tile(initial, place, P, N).astype(ct.float32) if INITIAL else ct.zeros((P, N), ct.float32)
+
+
+def carried(
+    state: ct.Tile, bound: "ct.Tile | None", place: Place, group: int, arrays: tuple[ct.Array, ...], chunks: int,
+    REVERSE: bool, L: int, PACKED: bool, SWAP: bool, LATENCY: int,
+) -> ct.Tile:  # fmt: skip
+    """Return a tile of the state as it is after the last chunk."""
+    x, B, tokens, marks, states, bounds, units = arrays
+    batch, head, p, n = place
+    P, N = state.shape
+    state, n_tiles = oriented(state, SWAP), ct.cdiv(B.shape[3], N)
 
     for turn in range(chunks):
         chunk = chunks - 1 - turn if REVERSE else turn
@@ -81,11 +101,11 @@ def fwd_pass_state(
         gain = ct.mma(left, operand(right, x), ct.zeros(state.shape, ct.float32))
         state = counted(state * carry[:, None], carry[:, None], PACKED) + times(gain, of_weighted)
 
-    ct.store(final, (batch, head, p, n), oriented(state, SWAP).reshape((1, 1, P, N)))
+    return oriented(state, SWAP).reshape((1, 1, P, N))
 
 
 def allocate(shape: Shape, operands: Operands, work: Workspace, config: StateConfig) -> States:
-    x, (P, N) = operands.x, _tile(shape, config)
+    x, (P, N) = operands.x, tile_of(shape, config)
     values = x.new_empty((shape.batch * work.chunks, shape.heads, shape.headdim, shape.dstate))
     copies = cdiv(shape.headdim, P) * cdiv(shape.dstate, N)
     return States(
@@ -100,8 +120,7 @@ def launches(
 ) -> list[Launch]:
     shape, weighing = problem.shape, work.weighing(operands.reverse, config.swap)
     bounding = scaling.launches(*operands[:3], problem.A, weighing, states.bounds)
-    P, N = _tile(shape, config)
-    blocks = shape.batch * shape.heads * cdiv(shape.headdim, P) * cdiv(shape.dstate, N)
+    (P, N), blocks = tile_of(shape, config), count_blocks(shape, config)
     marks, initial = optional(work.marks), optional(operands.initial)
     inputs = (operands.x, operands.B, work.tokens, marks, initial, *finite.arguments(operands.copies))
     arrays = (*inputs, *map(optional, states), final)
@@ -110,5 +129,10 @@ def launches(
     return [*bounding, Launch(fwd_pass_state, (blocks,), arguments, config.occupancy, config.warps)]
 
 
-def _tile(shape: Shape, config: StateConfig) -> tuple[int, int]:
+def tile_of(shape: Shape, config: StateConfig) -> tuple[int, int]:
     return fit(config.headdim_tile, shape.headdim), fit(config.dstate_tile, shape.dstate)
+
+
+def count_blocks(shape: Shape, config: StateConfig) -> int:
+    P, N = tile_of(shape, config)
+    return shape.batch * shape.heads * cdiv(shape.headdim, P) * cdiv(shape.dstate, N)

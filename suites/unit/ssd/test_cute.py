@@ -13,6 +13,7 @@ import mambatile_reference
 from mambatile.runtime import backends
 from mambatile.runtime.cute import kernels, toolchain
 from mambatile.runtime.cute.kernels import CuteKernel
+from mambatile.runtime.cutile_internals import kernel_function
 from mambatile.runtime.launch import Gpu
 from mambatile.runtime.setup_fault import SetupFault
 from mambatile.ssd.backward.cute import call as backward
@@ -87,8 +88,10 @@ def test_slices_of_a_projection_are_not_copied(layout, copied):
     assert "".join(name for name in "xBCz" if getattr(given, name) is not inputs[name]) == copied
 
 
-def test_auto_takes_cutile_for_one_head_of_a_very_long_row():
-    assert not on_cute(launches_of("b1-l262144-h1-n128-bf16"))
+def test_auto_chains_one_head_of_a_very_long_row_and_takes_cutile_if_that_is_packed():
+    (each,) = launches_of("b1-l262144-h1-n128-bf16")
+    assert each.arguments[-3].is_chain
+    assert not on_cute(launches_of("b1-l262144-h1-n128-bf16-packed"))
 
 
 def test_the_backend_of_a_request_does_not_depend_on_its_batch():
@@ -125,7 +128,10 @@ def test_its_own_cases_reach_every_configuration_and_every_kind_of_plan(sms):
     found = [each for case in CUTE_CASES for each in launches_of(case.name, "cute", Gpu("Hopper", 90, sms))]
     plans = [each.arguments[-3] for each in found]
     assert {each.kernel.config for each in found} == EVERY_CONFIG
-    assert {(plan.is_relay, plan.segments > 1) for plan in plans} == {(False, False), (True, False), (False, True)}
+    kinds = {(plan.is_relay, plan.segments > 1) for plan in plans if not plan.is_chain}
+    assert kinds == {(False, False), (True, False), (False, True)}
+    chained = {each.kernel.config for each in found if each.arguments[-3].is_chain}
+    assert {(each.dtype, each.dstate_tile, each.tiles) for each in chained} == set(policy.PACES)
 
 
 def fused_in(name, backend="auto", gpu=H100):
@@ -143,6 +149,28 @@ def test_the_backward_pass_is_fused_for_a_model_and_its_layer_on_hopper():
 def test_other_backward_passes_are_cutiles(words):
     assert launches_of(f"grad-b2-l300-h4-{words}")
     assert not fused_in(f"grad-b2-l300-h4-{words}")
+
+
+@pytest.mark.parametrize(
+    ("words", "is_one"),
+    [
+        ("h4-n64-bf16", True),
+        ("h80-n128-bf16", True),
+        ("h40-n128-bf16", False),
+        ("h4-n64-bf16-z", False),
+        ("h4-n64-bf16-packed", False),
+    ],
+)
+def test_the_two_walks_of_a_fused_backward_pass_share_a_launch_where_that_costs_nothing(words, is_one):
+    kernels = (each.kernel for each in launches_of(f"grad-b2-l300-{words}"))
+    walks = ["both_walks"] if is_one else ["fwd_pass_state"] * 2
+    names = [kernel_function(each).__name__ for each in kernels if not isinstance(each, CuteKernel)]
+    assert [name for name in names if name in ("both_walks", "fwd_pass_state")] == walks
+
+
+def test_no_run_has_so_many_heads_that_the_stash_would_drift():
+    (each,) = fused_in("grad-b132-l128-h200-p128-n64-bf16")
+    assert each.arguments[-3].splits >= 4
 
 
 def test_the_backward_kernels_cases_reach_its_configurations_and_ways_to_deal_items():

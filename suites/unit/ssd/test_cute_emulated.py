@@ -17,7 +17,7 @@ from mambatile.runtime.cute.kernels import CuteKernel, compiled_as
 from mambatile.runtime.cute.toolchain import DSL, TESTED, builds
 from mambatile.ssd import backends
 from mambatile.ssd.backward.cute import host
-from mambatile.ssd.cute import policy
+from mambatile.ssd.cute import policy, schedule
 from mambatile_suites.check.examine import Depth, Examiner, Outcome
 from mambatile_suites.core import registry, storage
 from mambatile_suites.core.supports import Supports
@@ -110,6 +110,38 @@ def test_so_do_its_gradients():
     assert fused.called
 
 
+@pytest.mark.parametrize(
+    ("name", "segments", "tiles"),
+    [
+        ("b1-l300-h1-n64-bf16-slow-init", 3, 1),
+        pytest.param("b2-l700-h2-p80-n72-bf16-slow-D-z-init", 3, 2, marks=pytest.mark.slow),
+        pytest.param("b1-l1000-h1-n256-bf16-slow-D", 4, 1, marks=pytest.mark.slow),
+        pytest.param("b1-l700-h1-n256-fp16-slow-big-z-init", 3, 1, marks=pytest.mark.slow),
+        pytest.param("b1-l700-h1-n128-fp16-slow-init", 2, 1, marks=pytest.mark.slow),
+    ],
+)
+def test_a_chain_equals_the_reference_even_if_one_block_runs_at_a_time(name, segments, tiles, monkeypatch):
+    shape = shape_of(registry.parse_case(name))
+    teams = policy.count_tiles(shape) // tiles
+    plan = schedule.in_a_chain(teams, shape.batch * teams, -(-shape.length // 64), segments, 0.5)
+    monkeypatch.setattr(policy, "chosen", lambda *_: policy.Estimate(0, policy.configs(shape)[tiles - 1], plan))
+    assert examined(name, plan.blocks, resident=1).element_share > 0
+
+
+def test_the_scores_reach_the_gradients_of_dt_and_A_with_16_bits():
+    """One chunk from a state of zero has no other rounding. In bfloat16 they would leave an error of 2e-3."""
+    inputs = registry.load("scan").make_inputs(registry.parse_case("b1-l128-h1-n64-bf16-slow-dt32"), CPU)
+    wanted, dy = [inputs[name].requires_grad_() for name in ("dt", "A")], inputs["x"].flip(1)
+
+    def gradients():
+        return torch.autograd.grad(mambatile.mamba_chunk_scan_combined(**inputs)[0], wanted, dy)
+
+    with emulated(1):
+        found = gradients()
+    for each, expected in zip(found, gradients(), strict=True):
+        assert (each - expected).norm() < 1e-4 * expected.norm()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "sms"),
@@ -164,13 +196,12 @@ def test_a_cut_request_overwrites_its_slot_last_even_if_one_block_runs_at_a_time
     ("name", "sms"),
     [("b3-l300-h2-n128-bf16-slow-D-init", 2), ("b1-l600-h2-n128-bf16-slow-D-init", 4), ("b1-l600-h1-n64-fp16-slow", 4)],
 )
-def test_every_configuration_and_plan_gives_the_same_bits_with_one_block_at_a_time(name, sms, monkeypatch):
+def test_every_configuration_and_plan_but_a_chain_gives_the_same_bits_with_one_block_at_a_time(name, sms, monkeypatch):
     case, results = registry.parse_case(name), []
     shape, inputs = shape_of(case), registry.load("scan").make_inputs(case, CPU)
     with emulated(sms, resident=1) as gpu:
-        for option in (
-            each for config in policy.configs(shape) for each in policy.estimates(shape, config, False, gpu)
-        ):
+        options = [each for config in policy.configs(shape) for each in policy.estimates(shape, config, False, gpu)]
+        for option in (each for each in options if not each.plan.is_chain):
             monkeypatch.setattr(policy, "chosen", lambda *_, option=option: option)
             results.append(mambatile.mamba_chunk_scan_combined(**inputs))
     assert len(results) >= 4

@@ -13,7 +13,7 @@ import mambatile_reference
 from mambatile.runtime.launch import Gpu, Launch, run
 from mambatile.ssd.cute import policy, schedule
 from mambatile.ssd.cute.config import CONTROL_BYTES, MIX_STAGES, SHARED_BYTES, TILE_BYTES, VALUE_BYTES, L
-from mambatile.ssd.cute.schedule import INVALID, NOWHERE, RELAYED, SIGNAL, ZERO
+from mambatile.ssd.cute.schedule import INVALID, KEPT, LINK, NOWHERE, RELAYED, SIGNAL, ZERO
 from mambatile.ssd.problem import Shape
 
 SEEDED = settings(derandomize=True, deadline=None, max_examples=60)
@@ -43,8 +43,8 @@ def plans(draw):
 @given(plans())
 def test_every_token_of_every_job_is_walked_once_from_the_right_state(drawn):
     shape, gpu, found = drawn
-    for plan in found:
-        assert plan.blocks <= gpu.multiprocessors
+    assert all(plan.blocks <= gpu.multiprocessors for plan in found)
+    for plan in (each for each in found if not each.is_chain):
         jobs = defaultdict(list)
         for item in (item for items in items_of(plan, shape.length) for item in items):
             jobs[item.batch, item.team].append(item)
@@ -64,6 +64,43 @@ def test_every_token_of_every_job_is_walked_once_from_the_right_state(drawn):
 
 
 @SEEDED
+@given(st.integers(1, 3), st.integers(1, 3), st.integers(2, 40), st.integers(1, 9000), st.floats(0.3, 0.7))
+def test_a_chain_walks_each_token_once_from_a_state_that_holds_every_earlier_one(batch, teams, segments, rest, saving):
+    """A state is the list of what went into it."""
+    length = segments * L + rest
+    plan = schedule.in_a_chain(teams, batch * teams, math.ceil(length / L), segments, saving)
+    links, walked, finals = {}, defaultdict(list), {}
+    for items in items_of(plan, length):
+        for item in items:
+            job, whole = (item.batch, item.team), [item.batch, *((item.team, at) for at in range(0, item.end, L))]
+            if item.source != KEPT:
+                state = [] if item.source == ZERO else [item.source]
+            for back in range(item.links):
+                state = links[item.flag - 1 - back] + state
+            state = state + [(item.team, at) for at in range(item.origin, item.end, L)]
+            assert item.origin < item.end
+            assert item.begin == item.end or state == whole
+            assert (item.target == LINK) == (item.sync == SIGNAL)
+            walked[job] += range(item.begin, item.end)
+            if item.target == LINK:
+                links[item.flag] = state
+            elif item.target != NOWHERE:
+                finals[job] = item.target, item.end
+    assert walked == {(row, team): [*range(length)] for row in range(batch) for team in range(teams)}
+    assert finals == {job: (job[0], length) for job in walked}
+
+
+def test_a_chains_blocks_end_together_and_sooner_than_segments():
+    def times(plan):
+        cost = [[0.4 * (e.begin - e.origin) + e.end - e.begin for e in items] for items in items_of(plan, 1000 * L)]
+        return [sum(each) / L for each in cost]
+
+    chained = times(schedule.in_a_chain(8, 8, 1000, 4, 0.6))
+    assert max(chained) - min(chained) < 2
+    assert max(chained) < 0.7 * max(times(schedule.in_segments(8, 8, 1000, 4, 0.6)))
+
+
+@SEEDED
 @given(plans())
 def test_one_sm_that_runs_the_blocks_in_order_never_waits(drawn):
     shape, _, found = drawn
@@ -71,6 +108,7 @@ def test_one_sm_that_runs_the_blocks_in_order_never_waits(drawn):
         raised = set()
         for item in (item for items in items_of(plan, shape.length) for item in items):
             assert item.sync <= 0 or item.flag in raised
+            assert raised.issuperset(range(item.flag - item.links, item.flag))
             if item.sync == SIGNAL:
                 assert 0 <= item.flag < plan.blocks
                 assert item.flag not in raised
@@ -143,7 +181,7 @@ def test_the_table_walks_each_request_once_and_its_last_segment_waits_only_for_e
         assert [row.begin for row in (*others, last)] == [begin, *(row.end for row in others)]
         assert all(row.begin < row.end and (row.begin - begin) % L == 0 for row in (*others, last))
         assert (last.end, last.source, last.target, last.sync) == (end, number, number, len(others))
-        assert all(row[5:] == (number, NOWHERE, last.flag, SIGNAL) for row in others)
+        assert all(row[5:9] == (number, NOWHERE, last.flag, SIGNAL) for row in others)
         assert not others or last.flag < at_once
     assert not rows
 

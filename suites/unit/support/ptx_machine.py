@@ -268,6 +268,11 @@ class Warp:
     def do_bfe(self, words, result, value, first, count):
         self[result] = self[value] >> self[first] & (U64(1) << self[count]) - U64(1)
 
+    def do_prmt(self, words, result, one, other, places):
+        both, digits = self[one] | self[other] << U64(32), [int(places, 0) >> 4 * byte & 15 for byte in range(4)]
+        assert max(digits) < 8
+        self[result] = sum(cut(both >> U64(8 * digit), 8) << U64(8 * byte) for byte, digit in enumerate(digits))
+
     def do_selp(self, words, result, then, otherwise, condition):
         self[result] = cut(np.where(self[condition] & U64(1), self[then], self[otherwise]), width(words[-1]))
 

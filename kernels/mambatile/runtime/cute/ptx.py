@@ -47,6 +47,11 @@ def bit_of(bits: Int32, index: int) -> Int32:
     return ptx(f"and.b32 $0, $1, {1 << index};", bits, results=(Int32,), is_pure=True)
 
 
+def permuted(one: Any, other: Any, places: int, kind: Any) -> Any:
+    """Return four of two words' eight bytes. Each hexadecimal digit of `places` names one, and `other` has 4 to 7."""
+    return ptx(f"prmt.b32 $0, $1, $2, {places};", one, other, results=(kind,), is_pure=True)
+
+
 def exp2(value: Float32) -> Float32:
     return ptx("ex2.approx.ftz.f32 $0, $1;", value, results=(Float32,), is_pure=True)
 
@@ -58,6 +63,11 @@ def reciprocal(value: Float32) -> Float32:
 def load_shared(address: Int32, kind: Any, count: int = 1) -> Any:
     vector, places = _vector(count, 0)
     return ptx(f"ld.shared{vector}.b32 {places}, [${count}];", address, results=(kind,) * count)
+
+
+def load_global(address: Int64, kind: Any, count: int = 1) -> Any:
+    vector, places = _vector(count, 0)
+    return ptx(f"ld.global{vector}.b32 {places}, [${count}];", address, results=(kind,) * count)
 
 
 def store_shared(address: Int32, *values: Any) -> None:
@@ -102,7 +112,9 @@ def signal(flag: Int64) -> None:
 
 
 def wait_for_signals(flag: Int64, count: Int32, watchdog: bool) -> None:
-    ptx(_until("ld.acquire.gpu.global.s32 v, [$0]; setp.ge.s32 p, v, $1;", watchdog), flag, count)
+    """For a whole warp. Without the reduction, ptxas may take all that follows for divergent."""
+    test = "ld.acquire.gpu.global.s32 v, [$0]; redux.sync.min.s32 v, v, -1; setp.ge.s32 p, v, $1;"
+    ptx(_until(test, watchdog), flag, count)
 
 
 def _until(test: str, watchdog: bool) -> str:

@@ -11,7 +11,8 @@
     compute_out, reversed     dx
 
 No kernel adds to memory that another block adds to, so each run gives the same bits. dx comes last, and can take the
-memory that the states held. Where it serves, `hopper_gradients` takes the place of the three `_gradients` and of dx's.
+memory that the states held. Where it serves, `hopper_gradients` takes the place of the three `_gradients` and of dx's,
+and `both_walks` that of the two walks.
 """
 
 from collections.abc import Collection, Mapping
@@ -26,7 +27,14 @@ from mambatile.runtime.launch import Gpu, Launch, gpu_of
 from mambatile.runtime.registration import new_contiguous
 from mambatile.runtime.replay import replayed
 from mambatile.ssd import chunk_cumsum, compute_out, finite, fwd_pass_state, wide, workspace
-from mambatile.ssd.backward import channel_gradients, group_gradients, pair_gradients, step_gradients, totals
+from mambatile.ssd.backward import (
+    both_walks,
+    channel_gradients,
+    group_gradients,
+    pair_gradients,
+    step_gradients,
+    totals,
+)
 from mambatile.ssd.backward.cute import host as hopper
 from mambatile.ssd.backward.group_gradients import Walk
 from mambatile.ssd.backward.policy import Config
@@ -90,17 +98,20 @@ def _passes(
         problem, dout = finite.with_exchangeable_operands(problem), finite.exchangeable(dout)
     gpu, inputs = gpu_of(device), (*problem.tensors, dout, dfinal, *into.values())
     is_fused = not is_fixed() and not OF_THE_HEADS.isdisjoint(wanted) and hopper.serves(problem, dout, into)
-    config = hopper.config_for(shape, gpu) if is_fused else config_for(shape, gpu, device)
+    side_by_side = is_fused and both_walks.serves(problem, gpu)
+    config = hopper.config_for(shape, gpu, side_by_side) if is_fused else config_for(shape, gpu, device)
     by_channel = problem.D is not None and problem.D.ndim == 2
     dtypes = [None if each is None else each.dtype for each in inputs]
     key = (shape, config, gpu, tuple(wanted), tuple(into), by_channel, *dtypes, problem.dt_softplus, *problem.dt_limit)
-    found = replayed((key, is_fused), partial(_plan, problem, config, is_fused, gpu, wanted, [*into]), inputs, device)
+    plan = partial(_plan, problem, config, is_fused, side_by_side, gpu, wanted, [*into])
+    found = replayed((key, is_fused, side_by_side), plan, inputs, device)
     return [each.sum((0, 1)) if by_channel and name == "D" else each for name, each in zip(wanted, found, strict=True)]
 
 
 def _plan(
-    like: ScanProblem, config: Config, is_fused: bool, gpu: Gpu, wanted: Collection[str], given: list[str], *inputs: Any
-) -> tuple[list[Launch], list[Tensor]]:
+    like: ScanProblem, config: Config, is_fused: bool, side_by_side: bool, gpu: Gpu, wanted: Collection[str],
+    given: list[str], *inputs: Any,
+) -> tuple[list[Launch], list[Tensor]]:  # fmt: skip
     problem = replace(like, cu_seqlens=None, **dict(zip(TENSORS, inputs, strict=False)))
     dy, dfinal, *into = inputs[len(TENSORS) :]
     x, shape = problem.x, problem.shape
@@ -109,13 +120,15 @@ def _plan(
     work = workspace.allocate(problem, config.layout.chunk, config.layout.head_major, values=SHARE + 1)
     # Each walk ends here, and the last one leaves the initial state's gradient.
     end = found["initial_states"] = x.new_empty((shape.batch, shape.heads, *shape[4:6]), dtype=torch.float32)
-    launches = [chunk_cumsum.launch(problem, work, config.chunk_cumsum)]
+    launches, tiling = [chunk_cumsum.launch(problem, work, config.chunk_cumsum)], config.fwd_pass_state
 
     def walked(operands: Operands, spare: Tensor | None) -> tuple[Operands, Walk]:
         copying, copies = finite.launches(operands.x, operands.B, work.weighing(operands.reverse), gpu, spare)
-        operands, tiling = operands._replace(copies=copies), config.fwd_pass_state
+        operands = operands._replace(copies=copies)
         states = fwd_pass_state.allocate(shape, operands, work, tiling)
-        launches.extend(copying + fwd_pass_state.launches(problem, operands, work, states, end, tiling))
+        launches.extend(copying)
+        if not side_by_side:
+            launches.extend(fwd_pass_state.launches(problem, operands, work, states, end, tiling))
         return operands, Walk(states, copies)
 
     ungated, forward = walked(Operands.of(problem)._replace(z=None), None)
@@ -126,6 +139,9 @@ def _plan(
     # dx is written last, each tile after its dy is read. Until then its memory can hold the copy of dy.
     spare = found["x"] if dy.dtype == x.dtype and finite.is_exchangeable(found["x"]) else None
     reverse, backward = walked(Operands(dy, problem.C, problem.B, problem.D, None, dfinal, reverse=True), spare)
+    if side_by_side:
+        states = forward.states, backward.states
+        launches.append(both_walks.launch(shape, (ungated, reverse), work, states, end, tiling))
     if not OF_THE_HEADS.isdisjoint(wanted):
         launches += _of_the_heads(problem, dy, work, (forward, backward), config, found, gpu if is_fused else None)
     if "D" in wanted and found["D"].ndim == 2:

@@ -73,19 +73,23 @@ def forward(problem: ScanProblem) -> Result:
     _, config, plan = policy.chosen(shape, problem.seq_idx is not None, launch.gpu_of(device))
     y = torch.empty_like(x, memory_format=torch.contiguous_format)  # in half the time of `new_empty`
     final = torch.empty(shape.batch, shape.heads, shape.headdim, shape.dstate, dtype=torch.float32, device=device)
-    flags = torch.zeros(count_flags(plan.blocks, config), dtype=torch.int32, device=device) if plan.is_relay else None
+    flags = links = None
+    if plan.is_relay or plan.is_chain:
+        flags = torch.zeros(count_flags(plan.blocks, config), dtype=torch.int32, device=device)
+    if plan.is_chain:
+        links = torch.empty(plan.blocks * config.tiles * config.link_bytes // 4, dtype=torch.float32, device=device)
     by_head = (problem.A, problem.D, problem.dt_bias)
     inputs = Inputs(x, problem.B, problem.C, problem.z, problem.dt, *by_head, problem.seq_idx, problem.initial_states)
-    launch.run([walk(problem, inputs, config, plan, y, final, None, flags)], device)
+    launch.run([walk(problem, inputs, config, plan, y, final, None, flags, links)], device)
     return Result(y, final)
 
 
 def walk(
     problem: Options, inputs: Inputs, config: Config, plan: Plan, y: Tensor, targets: Tensor, items: Tensor | None,
-    flags: Tensor | None,
+    flags: Tensor | None, links: Tensor | None = None,
 ) -> Launch:  # fmt: skip
     x, B, C, z = map(aligned, inputs[:4])
-    arrays = (x, B, C, y, z, *inputs[4:9], aligned(inputs.sources, PAIR), targets, items, flags)
+    arrays = (x, B, C, y, z, *inputs[4:9], aligned(inputs.sources, PAIR), targets, items, flags, links)
     sizes, (low, high) = (*problem.shape[:6], int(problem.dt_softplus), policy.pace_of(config).ahead), problem.dt_limit
     return Launch(_kernel(config), (plan.blocks,), (*arrays, sizes, plan, float(low), float(high)))
 

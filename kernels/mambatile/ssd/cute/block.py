@@ -11,13 +11,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Float32, Int32
+from cutlass import Float32, Int32, Int64
 from cutlass.cute import arch
 
 from mambatile.runtime.cute import barriers, ptx
 from mambatile.runtime.cute.barriers import Ring
-from mambatile.runtime.cute.fragments import lane, tile_layout
-from mambatile.runtime.cute.memory import shared_allocator
+from mambatile.runtime.cute.fragments import lane, thread, tile_layout
+from mambatile.runtime.cute.memory import address_of, shared_allocator
 from mambatile.ssd.cute.call import Arrays, Sizes
 from mambatile.ssd.cute.config import (
     BLOCK,
@@ -37,7 +37,7 @@ PIECE_BYTES, STORE_BYTES = 48, 16
 
 
 class Piece(NamedTuple):
-    """The last four fields are as an item's."""
+    """The last five fields are as an item's."""
 
     kind: Any
     batch: Any
@@ -48,6 +48,7 @@ class Piece(NamedTuple):
     target: Any
     flag: Any
     sync: Any
+    links: Any
 
 
 # By turn: its operands and decays are there; its mixing weights are; every warp has finished with it.
@@ -114,6 +115,11 @@ def next_kind(block: Block, count: Int32) -> Int32:
 
 def count_chunks(block: Block, count: Int32) -> Int32:
     return (field(block, count, "end") - field(block, count, "begin") + (L - 1)) >> 6
+
+
+def flag_of(block: Block, number: Int32, own: Int32) -> Int64:
+    """A warp reads and writes only its own rows of a state, so each has a flag."""
+    return address_of(block.arrays.flags, 1 + (number * block.config.tiles + own) * 4 + (thread() >> 5))
 
 
 def stage_of(turn: Int32, stages: int) -> Int32:

@@ -20,6 +20,7 @@ class Arrays(NamedTuple):
     targets: Array
     items: Array  # the table of a call on requests
     flags: Array  # zeros: the counter of tickets, then a flag for each warp that walks
+    links: Array  # of the chains
 
 
 class Sizes(NamedTuple):

@@ -12,6 +12,8 @@ BLOCK = 16  # tokens of a warp's rows, and of one wgmma's sum. WEIGHT has a line
 LINE_BYTES = 4 * L
 VALUE_BYTES = (WEIGHT + L // BLOCK) * LINE_BYTES
 
+LINK_ROW_BYTES = 128 * 16  # of a link of a `chain`
+
 SHARED_BYTES = 227 * 1024
 CONTROL_BYTES = 1024
 MIX_STAGES = 2
@@ -41,6 +43,11 @@ class Config:
     def looks_ahead(self) -> bool:
         """Return whether a walk has the registers and the stages to prepare each chunk during the one before."""
         return self.tiles == 1 and self.stages > 2
+
+    @property
+    def link_bytes(self) -> int:
+        """Of one tile."""
+        return (self.dstate_tile // 8 + 1) * LINK_ROW_BYTES
 
     @property
     def registers(self) -> tuple[int, int, int]:

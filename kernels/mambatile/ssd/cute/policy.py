@@ -3,6 +3,7 @@
 The model's times are microseconds, measured on an H100 in bfloat16.
 """
 
+import math
 from collections.abc import Iterator
 from functools import cache, lru_cache
 from typing import NamedTuple
@@ -45,7 +46,8 @@ PACES = {  # by dtype, the state's columns and the block's tiles
     ("float16", 256, 1): Pace(2.04, 2.22, 2.26, 0.77, 4.8, 6),
 }
 GATE = 0.3  # for each tile's chunk
-START, RELAY = 5.0, 3.0
+START, RELAY, CHAIN = 5.0, 3.0, 6.0
+LINK, LINK_PART = 0.3, 0.15  # to add one link, and for each 64 columns of a tile in it
 
 
 @cache
@@ -67,7 +69,7 @@ def unsupported(shape: Shape) -> str | None:
 
 
 def configs(shape: Shape) -> list[Config]:
-    """Return all that may run at any batch and length. They give the same bits."""
+    """Return all that may run at any batch and length. They do the same arithmetic."""
     columns, dtype = (
         next(size for size in DSTATE_TILES if size >= shape.dstate),
         str(shape.dtype).removeprefix("torch."),
@@ -105,3 +107,9 @@ def estimates(shape: Shape, config: Config, is_packed: bool, gpu: Gpu) -> Iterat
         last = max(plan.second, plan.third, plan.fourth)
         longest = max(plan.second * pace.cut, last * pace.catching_up + (chunks - last) * pace.cut)
         yield Estimate(START + pace.item + longest, config, plan)
+    both, link = pace.catching_up + pace.cut, LINK + LINK_PART * config.tiles * config.dstate_tile / 64
+    segments = min(sms // jobs, chunks - 1, round(math.sqrt(chunks * both / link)))
+    if segments > 1 and not is_packed:
+        plan = schedule.in_a_chain(*sizes, segments, saving)
+        longest = -(-(chunks - plan.lead) // segments) * both
+        yield Estimate(START + CHAIN + pace.item + link * (segments - 1) + longest, config, plan)

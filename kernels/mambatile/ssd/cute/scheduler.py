@@ -57,14 +57,14 @@ def _ticket(block: Block) -> Int32:
 
 
 def _load(address: Int64) -> Int32:
-    return ptx.ptx("ld.global.b32 $0, [$1];", address, results=(Int32,))
+    return ptx.load_global(address, Int32)
 
 
 def _listed_item(block: Block, plan: Plan, ticket: Int32) -> Item:
     """The table's first row holds the number of rows after it. Each of those is an item for every team."""
     team, row = ticket % plan.teams, address_of(block.arrays.items, ticket // plan.teams + 1)
     origin, begin, end, source, target, flag, sync = (_load(row + 4 * column) for column in range(7))
-    return Item(Int32(0), team, origin, begin, end, source, target, flag * plan.teams + team, sync)
+    return Item(Int32(0), team, origin, begin, end, source, target, flag * plan.teams + team, sync, Int32(0))
 
 
 @cute.jit
@@ -86,7 +86,7 @@ def _post_item(block: Block, item: Item, posted: Int32) -> Int32:
             select(stop < item.end, Int32(0), item.sync),
         )
         tile = item.team * block.config.tiles
-        _post(block, posted, Piece(kind, item.batch, tile, at, stop, source, target, item.flag, sync))
+        _post(block, posted, Piece(kind, item.batch, tile, at, stop, source, target, item.flag, sync, item.links))
         at, source, posted = stop, Int32(KEPT), posted + 1
     return posted
 

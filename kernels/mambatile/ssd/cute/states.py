@@ -12,9 +12,10 @@ from mambatile.runtime.cute.arrays import BFLOAT16, FLOAT16, FOUR_BYTES, Array
 from mambatile.runtime.cute.fragments import first_row, lane, thread
 from mambatile.runtime.cute.memory import address_of, itemsize
 from mambatile.runtime.cute.ptx import select
-from mambatile.ssd.cute.block import Block, field, head_and_channel
+from mambatile.ssd.cute import chain
+from mambatile.ssd.cute.block import Block, field, flag_of, head_and_channel
 from mambatile.ssd.cute.config import P
-from mambatile.ssd.cute.schedule import INVALID, KEPT, RELAYED, SIGNAL
+from mambatile.ssd.cute.schedule import INVALID, KEPT, LINK, RELAYED, SIGNAL
 
 CACHE_LINE = 128
 
@@ -32,8 +33,8 @@ def prefetch_source(block: Block, count: Int32) -> None:
 
 
 @cute.jit
-def enter(block: Block, count: Int32, own: Int32, state: Any) -> None:
-    """Set the state from a piece's source."""
+def enter(block: Block, count: Int32, own: Int32, state: Any, decay: Float32) -> None:
+    """Set the state from a piece's source. `decay` is that over the piece before, if that caught up."""
     source = field(block, count, "source")
     if source != KEPT:
         is_relayed = source == RELAYED
@@ -46,10 +47,11 @@ def enter(block: Block, count: Int32, own: Int32, state: Any) -> None:
             _widen(array, state)
         if source == INVALID:
             state.fill(math.nan)
+    chain.add_earlier_links(block, count, own, state, decay)
 
 
 @cute.jit
-def leave(block: Block, count: Int32, own: Int32, state: Any) -> None:
+def leave(block: Block, count: Int32, own: Int32, state: Any, decay: Float32) -> None:
     """Write the state to a piece's target."""
     target, sync = field(block, count, "target"), field(block, count, "sync")
     if target >= 0:
@@ -58,14 +60,14 @@ def leave(block: Block, count: Int32, own: Int32, state: Any) -> None:
         for kind in range_constexpr(BFLOAT16, FOUR_BYTES + 1):
             if block.arrays.targets.kind == kind:
                 _store(block, target, count, own, state, kind)
+    if target == LINK:
+        chain.store_link(block, count, own, state, decay)
     if sync == SIGNAL:
         ptx.signal(_flag(block, count, own))
 
 
 def _flag(block: Block, count: Int32, own: Int32) -> Int64:
-    """A warp reads and writes only its own rows of a state, so each has a flag."""
-    index = (field(block, count, "flag") * block.config.tiles + own) * 4 + (thread() >> 5)
-    return address_of(block.arrays.flags, 1 + index)
+    return flag_of(block, field(block, count, "flag"), own)
 
 
 def _rows(block: Block, array: Array, slot: Int32, count: Int32, own: Int32) -> list[tuple[Int64, Int32]]:

@@ -25,18 +25,19 @@ PANEL = 32  # elements of the state's fragment that are rounded while the tensor
 def walk(block: Block, own: Int32) -> None:
     state = cute.make_rmem_tensor(block.config.dstate_tile // 2, Float32)
     state.fill(0.0)
-    count, turn = Int32(0), Int32(0)
+    count, turn, decay = Int32(0), Int32(0), Float32(0)
     kind = blocks.next_kind(block, count)
     while kind != blocks.STOP:
-        states.enter(block, count, own, state)
+        states.enter(block, count, own, state, decay)
         end = turn + blocks.count_chunks(block, count)
         if kind == blocks.WALK:
             _walk_of(block.config)(block, turn, end, own, state, _skips(block, count, own))
+            decay = Float32(0)  # no link comes before one that was walked
         elif cutlass.const_expr(block.config.looks_ahead):
-            _catch_up_ahead(block, turn, end, own, state)
+            decay = _catch_up_ahead(block, turn, end, own, state)
         else:
-            _catch_up(block, turn, end, own, state)
-        states.leave(block, count, own, state)
+            decay = _catch_up(block, turn, end, own, state)
+        states.leave(block, count, own, state, decay)
         barriers.arrive(block, blocks.RELEASED, count)
         count, turn = count + 1, end
         kind = blocks.next_kind(block, count)
@@ -122,27 +123,34 @@ def _always(turn: Int32) -> Any:
 
 
 @cute.jit
-def _catch_up(block: Block, begin: Int32, end: Int32, own: Int32, state: Any) -> None:
-    """Advance the state alone."""
+def _catch_up(block: Block, begin: Int32, end: Int32, own: Int32, state: Any) -> Float32:
+    """Advance the state alone, and return the decay over all these chunks."""
+    total = Float32(1)
     for turn in cutlass.range(begin, end, unroll=1):
         update = chunk.weigh(block, _awaited(block, turn, own))
         chunk.start_update(block, turn, state, update)
         warpgroup.wait_group(0)
         chunk.finish(block, turn, state, update.units)
+        total *= update.decay
+    return total
 
 
 @cute.jit
-def _catch_up_ahead(block: Block, begin: Int32, end: Int32, own: Int32, state: Any) -> None:
+def _catch_up_ahead(block: Block, begin: Int32, end: Int32, own: Int32, state: Any) -> Float32:
     """The same, but weigh each x while the tensor cores take the chunk before, which holds one more stage.
 
     A lap has two chunks, because to copy an operand's registers would serialise wgmma.
     """
     weighted, units, decay = chunk.weigh(block, _awaited(block, begin, own))
+    total = Float32(1)
     for turn in cutlass.range(begin, end, 2, unroll=1):
+        total *= decay
         second = _update_ahead(block, turn, end, own, state, Update(weighted, units, decay))
         if turn + 1 < end:
+            total *= second.decay
             third, units, decay = _update_ahead(block, turn + 1, end, own, state, second)
             weighted.store(third.load())
+    return total
 
 
 @cute.jit

@@ -39,7 +39,8 @@ from mambatile_suites.operators.scan.known_faults import KNOWN
 FUNCTION = mambatile.mamba_chunk_scan_combined
 CUTE_SIZES: dict[str, Any] = {"dtypes": ["bf16", "fp16"], "headdim": range(8, 129, 8), "dstate": range(8, 257, 8)}
 CUTE_SUPPORTS = supports(without=["varlen", "mixB", "mixC", "mixz"], **CUTE_SIZES)
-# Each configuration of the Hopper kernel, in segments or in a relay, and in waves. Three heads cannot be paired.
+# Each configuration of the Hopper kernel, in segments or in a relay, and in waves, and then chains.
+# Three heads cannot be paired.
 CUTE_CASES = cases_of(
     Case,
     *(
@@ -49,6 +50,8 @@ CUTE_CASES = cases_of(
         for sizes in shapes
         for options in ("D-init", "Dp-z-bias-softplus-init-packed-sliced")
     ),
+    *(f"b1-l4100-h3-n{dstate}-{dtype}-slow-D-init" for dstate in (64, 128, 256) for dtype in ("bf16", "fp16")),
+    "b1-l20000-h68-p16-n128-bf16-slow-D-init",
     "b5-l900-h33-g11-n64-bf16-slow-D-init-graph",
     "b5-l900-h33-g11-n128-fp16-slow-D-init-packed-stream",
     "b40-l70-h20-p80-n64-bf16-slow-D-init",

@@ -13,7 +13,7 @@ from cutlass.cute import arch
 
 from mambatile.runtime.cute import barriers
 from mambatile.runtime.cute.barriers import Ring
-from mambatile.runtime.cute.fragments import BLOCK, lane, thread, tile_layout
+from mambatile.runtime.cute.fragments import BLOCK, thread, tile_layout
 from mambatile.runtime.cute.memory import shared_allocator
 from mambatile.ssd.backward.cute import call
 from mambatile.ssd.backward.cute.call import Arrays, Config, Item, L, P, Sizes, T
@@ -28,9 +28,7 @@ LOADED, STATES_LOADED, STATES_READ, DONE, STORED, SUMS_READ = (Ring(32 * place, 
 GROUP_LOADED, STASH_READ, TRANSPOSED, GROUP_READ = (Ring(32 * place, 4) for place in range(6, 10))
 CONTROL_BYTES = 320
 
-# The stash has a record for each block of 16 by 16 pairs on or above the diagonal, which only one warp touches: its
-# dscores in float32, then its scores in bfloat16. Each part has 16 bytes for each thread.
-PART_BYTES = 32 * 16
+PART_BYTES = 32 * 16  # of a record in the `stash`
 RECORD_BYTES, RECORDS = 3 * PART_BYTES, WARPS * (WARPS + 1) // 2
 
 # A turn's sums: `steps` has the first four lines. Then each warp has a line of INTO. CARRIED has two stages.
@@ -124,9 +122,3 @@ def carried(block: Block, turn: Int32) -> Int32:
 def warp_of(half: Int32) -> Int32:
     """Return the warp's block of rows within the chunk."""
     return arch.make_warp_uniform(half * (T // BLOCK) + (thread() >> 5))
-
-
-def record(block: Block, warp: Int32, columns: Any) -> tuple[Int32, Any]:
-    """Return the thread's place in the record of a block of columns, and whether that is its warp's."""
-    index = (WARPS - 1) * warp - (warp * (warp - 1) >> 1) + columns
-    return block.stash + index * RECORD_BYTES + 16 * lane(), columns >= warp

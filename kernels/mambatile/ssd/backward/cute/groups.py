@@ -17,7 +17,8 @@ from mambatile.runtime.cute.fragments import BLOCK, fragment_of, lane, left_oper
 from mambatile.runtime.cute.memory import address_of, itemsize, load_bits
 from mambatile.runtime.cute.ptx import select
 from mambatile.ssd.backward.cute import block as blocks
-from mambatile.ssd.backward.cute.block import PART_BYTES, Block, start_of
+from mambatile.ssd.backward.cute import stash
+from mambatile.ssd.backward.cute.block import Block, start_of
 from mambatile.ssd.backward.cute.call import Item, L, T
 
 BLOCKS = T // BLOCK
@@ -63,11 +64,9 @@ def begin(block: Block, item: Item, count: Int32, half: Int32) -> Pairs:
             own[fragments.half(i)] += bs[i] * cs[i]
     warpgroup.wait_group(0)
     for other, each in enumerate(scores):
-        words = words_of(fragments.rounded(each.load(), BFloat16))
         for j in range(BLOCKS):
-            address, is_kept = blocks.record(block, blocks.warp_of(half), other * BLOCKS + j)
-            for part, values in enumerate(([0] * 4, [0] * 4, words[4 * j : 4 * j + 4])):
-                ptx.store_if(is_kept, address + part * PART_BYTES, *values)
+            record = stash.record(block, blocks.warp_of(half), other * BLOCKS + j)
+            stash.fill(record, [each[8 * j + i] for i in stash.OWN])
     for row, each in enumerate(own):
         ptx.store_shared(_place_of_row(block, half, row), fragments.summed(each, 4), Int32(are_last[row]))
     return pairs
@@ -97,11 +96,8 @@ def _sequences(block: Block, item: Item, half: Int32) -> tuple[list[Int32], list
     return [*map(ptx.pinned, pairs)], [each == last for each in own]
 
 
-def load_dscores(address: Int32) -> list[Float32]:
-    return [value for part in range(2) for value in ptx.load_shared(address + part * PART_BYTES, Float32, 4)]
-
-
 def end(block: Block, item: Item, count: Int32, half: Int32, pairs: Pairs, dB: Any, dC: Any) -> None:
+    half = ptx.pinned(half)
     dscores = [_counted_dscores(block, half, other, pairs) for other in range(2)]
     barriers.arrive(block, blocks.STASH_READ, count)
     barriers.wait(block, blocks.STASH_READ, count)
@@ -119,10 +115,10 @@ def end(block: Block, item: Item, count: Int32, half: Int32, pairs: Pairs, dB: A
 
 
 def _counted_dscores(block: Block, half: Int32, other: int, pairs: Pairs) -> Any:
-    warp, apart, values = blocks.warp_of(half), (lane() >> 2) - 2 * (lane() & 3), []
+    warp, apart, values = blocks.warp_of(half), (ptx.pinned(lane()) >> 2) - 2 * (lane() & 3), []
     diagonal = select((apart >> 1 == 0) & (half == other), Int32(0x41) << (apart & 1) + 8 * (warp & 3), Int32(0))
     for j in range(BLOCKS):
-        values += load_dscores(blocks.record(block, warp, other * BLOCKS + j)[0])
+        values += stash.load_dscores(stash.record(block, warp, other * BLOCKS + j))
     counts = pairs[other] | diagonal
     return fragment_of(
         [select(ptx.bit_of(counts, i) != 0, each, Float32(0)) for i, each in enumerate(values)], BFloat16

@@ -23,6 +23,7 @@ from mambatile.ssd.workspace import Workspace
 
 # In turns of a block: an item's start and end; writing and adding up its float32 dB and dC; the launch for that.
 ITEM, PARTIAL, ADDING = 1.5, 3.0, 1.5
+LONGEST_RUN = 128  # turns. Each may move a sum in the `stash` by 2^-15 of it: in all, by one rounding to bfloat16.
 
 
 def serves(problem: ScanProblem, dout: Tensor, into: Mapping[str, Tensor]) -> bool:
@@ -40,9 +41,11 @@ def serves(problem: ScanProblem, dout: Tensor, into: Mapping[str, Tensor]) -> bo
 
 
 @lru_cache(maxsize=4096)
-def config_for(shape: Shape, gpu: Gpu) -> policy.Config:
+def config_for(shape: Shape, gpu: Gpu, side_by_side: bool) -> policy.Config:
     """Return the configuration of the kernels around it."""
-    return replace(policy.built_in(shape, gpu), runs=Runs(_count_splits(shape, gpu)))
+    walked = shape._replace(batch=2 * shape.batch) if side_by_side else shape
+    tiling = policy.built_in(walked, gpu).fwd_pass_state
+    return replace(policy.built_in(shape, gpu), fwd_pass_state=tiling, runs=Runs(_count_splits(shape, gpu)))
 
 
 def _count_splits(shape: Shape, gpu: Gpu) -> int:
@@ -53,8 +56,9 @@ def _count_splits(shape: Shape, gpu: Gpu) -> int:
         turns = cdiv(heads, splits) * cdiv(shape.headdim, P) + ITEM + PARTIAL * (splits > 1)
         return cdiv(items * splits, gpu.multiprocessors) * turns + ADDING * (splits > 1)
 
-    most = min(heads, max(1, heads // policy.SHORTEST_RUN, gpu.multiprocessors // items))
-    return min(range(1, most + 1), key=time)
+    least = cdiv(heads * cdiv(shape.headdim, P), LONGEST_RUN)
+    most = min(heads, max(least, heads // policy.SHORTEST_RUN, gpu.multiprocessors // items))
+    return min(range(least, most + 1), key=time)
 
 
 def launch(

@@ -8,7 +8,7 @@
 What belongs to no pair of one sequence is selected away, and never multiplied by zero.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import cutlass
 import cutlass.cute as cute
@@ -19,21 +19,14 @@ from mambatile.runtime.cute import fragments, ptx
 from mambatile.runtime.cute.fragments import BLOCK, column, folded, lane
 from mambatile.runtime.cute.ptx import exp2, select
 from mambatile.ssd.backward.cute import block as blocks
-from mambatile.ssd.backward.cute import groups
-from mambatile.ssd.backward.cute.block import INTO_OFFSET, LINE_BYTES, PART_BYTES, Block, slot_of
+from mambatile.ssd.backward.cute import groups, stash
+from mambatile.ssd.backward.cute.block import INTO_OFFSET, LINE_BYTES, Block, slot_of
 from mambatile.ssd.backward.cute.call import T
 from mambatile.ssd.backward.cute.groups import Pairs
 from mambatile.ssd.steps import LOG_DECAY
 
 QUARTER = T // 2  # tokens t that are taken at once. More do not fit the registers beside the widest dB and dC.
 BLOCKS = QUARTER // BLOCK
-
-
-class _Stashed(NamedTuple):
-    """Of one block of columns."""
-
-    scores: list[Int32]
-    g: list[Float32]
 
 
 @cute.jit
@@ -52,30 +45,28 @@ def _quarter(
 ) -> list[Float32]:
     warp, slot, out_of, into = blocks.warp_of(half), 2 * slot_of(turn, 0) + quarter, [*so_far], []
     dots = groups.dots(block.xs, slot_of(turn, half), block.dy_quarters, slot)
-    records = [blocks.record(block, warp, quarter * BLOCKS + j) for j in range(BLOCKS)]
+    records = [stash.record(block, warp, quarter * BLOCKS + j) for j in range(BLOCKS)]
     logs = blocks.line(block, turn, LOG_DECAY) + 4 * QUARTER * quarter + 8 * (lane() & 3)
 
-    def stashed(j: int) -> _Stashed:
-        scores = ptx.load_shared(records[j][0] + 2 * PART_BYTES, Int32, 4)
-        later = [value for part in range(2) for value in ptx.load_shared(logs + 4 * BLOCK * j + 32 * part, Float32, 2)]
-        return _Stashed(scores, later)
+    def later(j: int) -> list[Float32]:
+        return [value for part in range(2) for value in ptx.load_shared(logs + 4 * BLOCK * j + 32 * part, Float32, 2)]
 
-    coming = stashed(0)
+    coming = later(0)
     warpgroup.wait_group(0)
-    for j, (address, is_kept) in enumerate(records):
-        now, dscores, sums, weights = coming, groups.load_dscores(address), [Float32(0)] * 4, []
-        for i, score in enumerate(fragments.unpacked(now.scores)):
+    for j, record in enumerate(records):
+        now, dscores, sums, weights = coming, stash.load_dscores(record), [Float32(0)] * 4, []
+        scores = stash.load_scores(record, dscores)
+        for i, score in enumerate(scores):
             row, dot, counts = fragments.half(i), dots[8 * j + i], ptx.bit_of(pairs, 8 * j + i)
-            decay = exp2(now.g[column(i)] - g[row])
+            decay = exp2(now[column(i)] - g[row])
             weight, pair = decay * d[row], dot * score
             out_of[row] = ptx.fma_if(counts, pair, decay, out_of[row])
             sums[column(i)] = ptx.fma_if(counts, pair, weight, sums[column(i)])
             dscores[i] += dot * weight
             weights.append(select(counts != 0, score * weight, Float32(0)))
         mix = fragments.fragment_of(weights, BFloat16)
-        coming = stashed(j + 1) if j + 1 < BLOCKS else now  # ahead of the stores, which no load may pass
-        for part in range(2):
-            ptx.store_if(is_kept, address + part * PART_BYTES, *dscores[4 * part : 4 * part + 4])
+        coming = later(j + 1) if j + 1 < BLOCKS else now  # ahead of the stores, which no load may pass
+        stash.store_dscores(record, dscores, scores)
         groups.product(dx, mix, None, block.dy_quarters, slot, first=j)
         into.append(folded(sums[:2], sums[2:], 4))
     token = QUARTER * quarter + 2 * (lane() & 15) + (lane() >> 4)
