@@ -160,15 +160,15 @@ def multiply(mma: Any, total: Any, left: Iterable[Any], right: Any, first: int =
     warpgroup.commit_group()
 
 
-def load_transposed(tile: Int32, dtype: Any) -> Any:
-    """Return the [channel, token] fragment of a [token, channel] tile."""
+def load_transposed(address: Int32, dtype: Any) -> Any:
+    """Return the [channel, token] fragment of a [token, channel] tile, from its start plus `transposing_offset`."""
     found = cute.make_rmem_tensor(32, dtype)
     words, text = (
         cute.recast_tensor(found, Int32),
         "ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {$0, $1, $2, $3}, [$4];",
     )
     for j in range(ROWS // BLOCK):
-        for i, word in enumerate(ptx.ptx(text, _transposing(tile, j), results=(Int32,) * 4)):
+        for i, word in enumerate(ptx.ptx(text, address + j * BLOCK * 128, results=(Int32,) * 4)):
             words[4 * j + i] = word
     return found
 
@@ -179,9 +179,9 @@ def load_block(tile: Int32, j: int) -> list[Float32]:
     return unpacked(ptx.ptx(text, _straight(tile, own) + other * 2 * ROWS**2, results=(Int32,) * 4))
 
 
-def store_transposed(tile: Int32, fragment: Any) -> None:
+def store_transposed(address: Int32, fragment: Any) -> None:
     for j in range(ROWS // BLOCK):
-        _store_matrices(_transposing(tile, j), part_of(fragment, 8 * j, 8), ".trans")
+        _store_matrices(address + j * BLOCK * 128, part_of(fragment, 8 * j, 8), ".trans")
 
 
 def store_block(tile: Int32, j: Any, block: Any) -> None:
@@ -198,9 +198,9 @@ def _straight(tile: Int32, j: Any) -> Int32:
     return _swizzled(tile, (thread() >> 5) * BLOCK + (lane() & 15), lane() >> 4) ^ j * 2 * BLOCK
 
 
-def _transposing(tile: Int32, j: int) -> Int32:
+def transposing_offset() -> Int32:
     row, part = (lane() >> 4) * 8 + (lane() & 7), 2 * (thread() >> 5) + ((lane() >> 3) & 1)
-    return _swizzled(tile, row, part) + j * BLOCK * 128
+    return _swizzled(Int32(0), row, part)
 
 
 def _swizzled(tile: Int32, row: Int32, part: Int32) -> Int32:

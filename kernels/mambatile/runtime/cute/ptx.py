@@ -42,6 +42,11 @@ def pinned(value: Any) -> Any:
     return ptx("mov.b32 $0, $1;", value, results=(type(value),))
 
 
+def held(value: Int32) -> Int32:
+    """For a whole warp. Keep a value in a register, which ptxas might work out again in every lap of a loop."""
+    return ptx("shfl.sync.bfly.b32 $0, $1, 0, 31, -1;", value, results=(Int32,))
+
+
 def bit_of(bits: Int32, index: int) -> Int32:
     """Return a value that is zero unless this bit is set."""
     return ptx(f"and.b32 $0, $1, {1 << index};", bits, results=(Int32,), is_pure=True)

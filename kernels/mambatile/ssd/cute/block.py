@@ -72,6 +72,7 @@ class Block:
     mixes: Any  # [token t, token s, stage and tile]
     values: Int32
     control: Int32
+    offset: Any = None  # the thread's `transposing_offset`, in a walk that has a register for it
 
 
 def operand_type(config: Config) -> Any:
@@ -119,7 +120,7 @@ def count_chunks(block: Block, count: Int32) -> Int32:
 
 def flag_of(block: Block, number: Int32, own: Int32) -> Int64:
     """A warp reads and writes only its own rows of a state, so each has a flag."""
-    return address_of(block.arrays.flags, 1 + (number * block.config.tiles + own) * 4 + (thread() >> 5))
+    return address_of(block.arrays.flags, 1 + (number * block.config.tiles + own) * 4 + (ptx.pinned(thread()) >> 5))
 
 
 def stage_of(turn: Int32, stages: int) -> Int32:

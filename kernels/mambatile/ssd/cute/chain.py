@@ -38,5 +38,5 @@ def add_earlier_links(block: Block, count: Int32, own: Int32, state: Any, decay:
 
 
 def _link(block: Block, number: Int32, own: Int32) -> Int64:
-    config = block.config
-    return block.arrays.links.address + Int64((number * config.tiles + own) * config.link_bytes + 16 * thread())
+    config, offset = block.config, 16 * ptx.pinned(thread())
+    return block.arrays.links.address + Int64((number * config.tiles + own) * config.link_bytes + offset)

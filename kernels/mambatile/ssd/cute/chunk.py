@@ -44,14 +44,14 @@ class Update(NamedTuple):
 
 def load_for_state(block: Block, turn: Int32, own: Int32) -> ForState:
     slot = slot_of(block, turn, own)
-    x = fragments.words_of(fragments.load_transposed(tile_at(block.xs, slot), operand_type(block.config)))
+    x = fragments.words_of(fragments.load_transposed(_place(block, block.xs, slot), operand_type(block.config)))
     weights = own_columns(line(block, slot, WEIGHT + L // BLOCK - 1))
     return ForState(x, weights, ptx.load_shared(line(block, slot, DECAY) + blocks.in_line(L - 1), Float32))
 
 
 def load_for_output(block: Block, turn: Int32, own: Int32) -> ForOutput:
     slot = slot_of(block, turn, own)
-    x = fragments.load_transposed(tile_at(block.xs, slot), operand_type(block.config))
+    x = fragments.load_transposed(_place(block, block.xs, slot), operand_type(block.config))
     return ForOutput(x, own_columns(line(block, slot, DECAY)))
 
 
@@ -103,7 +103,7 @@ def start_mixing(block: Block, turn: Int32, own: Int32, out: Any, units: Units, 
 def load_gates(block: Block, turn: Int32, own: Int32) -> Any:
     if not block.config.gated:
         return None
-    tile = tile_at(block.zs, stage_of(turn, block.config.stages) * block.config.tiles + own)
+    tile = _place(block, block.zs, stage_of(turn, block.config.stages) * block.config.tiles + own)
     z = fragments.widened(fragments.load_transposed(tile, operand_type(block.config)))
     return fragments.fragment_of([z[i] * sigmoid(z[i]) for i in range(32)]).load()
 
@@ -112,13 +112,17 @@ def store_output(block: Block, turn: Int32, own: Int32, out: Any, units: Units, 
     """In place of x. The loader has the fence between this and TMA, since it has time for one."""
     y = out.load() * by_column(units) if units else out.load()
     result = rounded(y if gates is None else y * gates, operand_type(block.config))
-    fragments.store_transposed(tile_at(block.xs, slot_of(block, turn, own)), result)
+    fragments.store_transposed(_place(block, block.xs, slot_of(block, turn, own)), result)
 
 
 def finish(block: Block, turn: Int32, state: Any, units: Units) -> None:
     barriers.arrive(block, blocks.DONE, turn)
     if units:
         state.store(state.load() * by_row(units, cute.size(state)))
+
+
+def _place(block: Block, buffers: Any, index: Int32) -> Int32:
+    return tile_at(buffers, index) + (fragments.transposing_offset() if block.offset is None else block.offset)
 
 
 def _mma(block: Block) -> Any:

@@ -2,6 +2,7 @@
 registers. Every order gives the same bits.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import cutlass
@@ -21,8 +22,13 @@ from mambatile.ssd.cute.config import Config
 PANEL = 32  # elements of the state's fragment that are rounded while the tensor cores take those before
 
 
-@cute.jit
 def walk(block: Block, own: Int32) -> None:
+    is_ahead = _walk_of(block.config) is _walk_ahead
+    _take_pieces(replace(block, offset=ptx.held(fragments.transposing_offset())) if is_ahead else block, own)
+
+
+@cute.jit
+def _take_pieces(block: Block, own: Int32) -> None:
     state = cute.make_rmem_tensor(block.config.dstate_tile // 2, Float32)
     state.fill(0.0)
     count, turn, decay = Int32(0), Int32(0), Float32(0)

@@ -102,7 +102,7 @@ def end(block: Block, item: Item, count: Int32, half: Int32, pairs: Pairs, dB: A
     barriers.arrive(block, blocks.STASH_READ, count)
     barriers.wait(block, blocks.STASH_READ, count)
     for other, each in enumerate(dscores):
-        fragments.store_transposed(start_of(block.transposed, 2 * other + half), each)
+        fragments.store_transposed(start_of(block.transposed, 2 * other + half) + fragments.transposing_offset(), each)
     arch.fence_view_async_shared()
     barriers.arrive(block, blocks.TRANSPOSED, count)
     barriers.wait(block, blocks.TRANSPOSED, count)
