@@ -16,7 +16,6 @@ from typing import Annotated, Any
 import torch
 import typer
 
-import mambatile
 from mambatile.integrations.transformers import patch_transformers
 from mambatile.runtime.launch import gpu_of
 from mambatile.runtime.timing import Stopwatch
@@ -27,7 +26,7 @@ from mambatile_suites.bench.measure import running
 from mambatile_suites.bench.plan import stored_records
 from mambatile_suites.core.case import DTYPES
 from mambatile_suites.core.device import usable_device
-from mambatile_suites.core.implementation import OURS
+from mambatile_suites.core.implementation import OURS, on_backend
 from mambatile_suites.core.registry import operator_of, resolve
 from mambatile_suites.core.status import CannotJudgeError, Status
 from mambatile_suites.operators.scan.case import Case
@@ -84,7 +83,7 @@ def sides(model: Any, case: Case, device: torch.device) -> dict[str, Side]:
 
     @contextmanager
     def on_ours() -> Iterator[None]:
-        with mambatile.backend("cutile"), patch_transformers(model):
+        with on_backend("auto"), patch_transformers(model):
             yield
 
     @contextmanager

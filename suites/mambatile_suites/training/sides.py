@@ -11,7 +11,7 @@ import mambatile_reference
 from mambatile_reference.peers import MAMBA_SSM, mamba, mamba_serving, triton_interpreter
 from mambatile_suites.bench.job import Entry
 from mambatile_suites.bench.measure import running
-from mambatile_suites.core.implementation import OURS
+from mambatile_suites.core.implementation import OURS, on_backend
 from mambatile_suites.operators.scan.case import Case
 from mambatile_suites.operators.scan.grad_case import GradCase
 from mambatile_suites.throughput import peers_entry
@@ -22,7 +22,7 @@ Side = Callable[[Any, Case], AbstractContextManager[object]]
 @contextmanager
 def on_ours(model: Any, case: Case) -> Iterator[None]:
     place = mambatile_reference.interpret() if model.device.type == "cpu" else nullcontext()
-    with place, mambatile.backend("cutile"), mambatile.patch_transformers(model):
+    with place, on_backend("auto"), mambatile.patch_transformers(model):
         yield
 
 
