@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
-from mambatile_suites.core.case import DTYPES, NamedCase, known_name
+from mambatile_suites.core.case import DTYPES, GradientCase, NamedCase, known_name
 from mambatile_suites.core.status import CannotJudgeError
 
 C = TypeVar("C", bound=NamedCase)
@@ -44,6 +44,8 @@ class Supports:
 
     def fit(self, case: C) -> C | None:
         """The nearest case that is allowed, if one is near."""
+        if self.gradients == () and isinstance(case, GradientCase):  # none of its thousands of neighbours would do
+            return None
         fitted: C | None = self._moved(case)
         for is_right in (lambda each: not each.flaw(), lambda each: not each.flaw() and self._related(each)):
             fitted = fitted and next(filter(is_right, self._neighbours(fitted)), None)

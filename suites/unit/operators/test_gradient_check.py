@@ -1,5 +1,7 @@
 """The check's power on backward passes, its declarations and its API. `python -m zoo 0 grad` runs the whole zoo."""
 
+from unittest import mock
+
 import pytest
 import torch
 import zoo
@@ -87,6 +89,14 @@ def test_a_declaration_narrows_the_gradients_that_are_asked_for():
     assert (found.fault, found.unsupported) == (None, None)
     with pytest.raises(CannotJudgeError, match="dy"):
         parse_supports("gradients=dy").check(GradCase)
+
+
+def test_no_sizes_are_searched_for_the_gradients_of_a_kernel_that_has_none():
+    with mock.patch.object(GradCase, "obeys", return_value=False) as tried:
+        assert parse_supports("gradients=false").fit(SMALL) is None
+        assert not tried.called
+        assert parse_supports("gradients=x").fit(SMALL) is None
+        assert tried.call_count > 1000
 
 
 def test_gradients_of_ones_own_inputs_can_be_asserted():
