@@ -36,6 +36,7 @@ from mambatile_suites.reproduce.evidence import (
     TILEGYM,
     path_of,
 )
+from mambatile_suites.reproduce.verdict import disagreements
 
 MAIN = [AUTO, THREE_KERNEL, *PEERS]
 IMPLS = {PUBLISHED: MAIN, REPEAT: MAIN, ABLATION: [THREE_KERNEL, FUSED]}  # the other parts time ours and the peers
@@ -64,6 +65,8 @@ class Setup:
                 print(f"{job.out}: {len(entries)} of {len(job.entries)} measurements to make", flush=True)
                 if not self._time(job, timer, run):
                     return
+            if REPEAT in parts:
+                self._settle(jobs[parts.index(PUBLISHED)], jobs[parts.index(REPEAT)], timers[0])
 
     def tune_peers(self, parts: list[str]) -> None:
         """An untuned peer would make any ratio meaningless, so one that lacks a record is searched first."""
@@ -92,6 +95,12 @@ class Setup:
             return False
         noisy = [(each.impl, each.case) for each in read_run(job.out).measurements if unsteadiness(each, THRESHOLD)]
         return process.measure_again(job, noisy, self.device, timer)
+
+    def _settle(self, first: Job, second: Job, timer: Timer) -> None:
+        """Measure a point once more if the two runs differ on it. Either may have been disturbed, so both are."""
+        suspects = disagreements(read_run(first.out), read_run(second.out), THRESHOLD)
+        if process.measure_again(first, suspects, self.device, timer):
+            process.measure_again(second, suspects, self.device, timer)
 
 
 def _variants(entry: Entry, part: str) -> Iterator[Entry]:

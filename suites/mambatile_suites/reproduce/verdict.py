@@ -7,7 +7,7 @@ from statistics import median
 
 from mambatile_suites.core.claim import ANNOUNCED, BENCHMARK
 from mambatile_suites.core.status import Status, worst
-from mambatile_suites.gate.findings import Finding
+from mambatile_suites.gate.findings import Finding, Pair
 from mambatile_suites.gate.model import Header, Run
 from mambatile_suites.gate.timing import unsteadiness
 from mambatile_suites.gate.verdict import LABELS, judge
@@ -108,6 +108,7 @@ class Agreement:
     differences: list[float]  # between the two medians of each measurement, as shares
     outcomes: Counter[str]  # the gate's
     threshold: float
+    retried: int  # cases that either run measured more than once
 
     @property
     def holds(self) -> bool:
@@ -116,6 +117,8 @@ class Agreement:
     def __str__(self) -> str:
         outcomes = ", ".join(f"{count} {outcome}" for outcome, count in self.outcomes.most_common())
         text = f"at its threshold of {100 * self.threshold:g}% the gate finds {outcomes}"
+        if self.retried:
+            text += f", with {counted(self.retried, 'point')} measured again"
         if not self.differences:
             return text
         typical, most = median(self.differences), max(self.differences)
@@ -125,7 +128,14 @@ class Agreement:
 def agreement(first: Run, second: Run, threshold: float) -> Agreement:
     timings = [row.timing for row in judge(second, first, threshold).rows if row.timing]
     outcomes = Counter[str](each.outcome for each in timings) + Counter(missing=len(first.measurements) - len(timings))
-    return Agreement([max(each.ratio.value, 1 / each.ratio.value) - 1 for each in timings], outcomes, threshold)
+    differences = [max(each.ratio.value, 1 / each.ratio.value) - 1 for each in timings]
+    retried = {each.case for each in (*first.measurements, *second.measurements) if each.details.attempt > 1}
+    return Agreement(differences, outcomes, threshold, len(retried))
+
+
+def disagreements(first: Run, second: Run, threshold: float) -> list[Pair]:
+    rows = judge(second, first, threshold).rows
+    return [(row.impl, row.case) for row in rows if row.timing and row.timing.outcome != "same"]
 
 
 def _faults(run: Run, prefix: str = "") -> Iterator[Finding]:

@@ -20,6 +20,7 @@ from mambatile_suites.operators.scan.grids import GRIDS
 from mambatile_suites.operators.scan.inputs import make_inputs, shape_of
 from mambatile_suites.reproduce import ablation, live
 from mambatile_suites.reproduce.evidence import read_evidence
+from mambatile_suites.reproduce.verdict import agreement
 
 pytest.importorskip("cuda.tile")
 from mambatile.ssd.three_kernel import Config
@@ -74,6 +75,7 @@ def setup(tmp_path, monkeypatch):
 
 def test_an_interrupted_reproduction_resumes_and_times_each_case_once(setup, monkeypatch):
     parts, timed = ["published", "repeat", "ablation", "chunks"], []
+    monkeypatch.setattr(live, "disagreements", lambda *_: [])  # a CPU's times do differ
     monkeypatch.setattr(live, "Timer", lambda: InProcess(timed, stop_at=3))
     setup.measure(parts, resume=False)
     assert [len(missing(run)) for run in read_evidence(setup.out).values()] == [0, 4, 8, 4]
@@ -87,6 +89,18 @@ def test_an_interrupted_reproduction_resumes_and_times_each_case_once(setup, mon
     ours = [each.details for each in evidence["published"].measurements if each.impl == "mambatile-three-kernel"]
     assert [each.configuration["layout"]["chunk"] for each in ours] == [128, 128]  # this policy's is 64
     assert all(row[3] != "not measured" for row in ablation.worth_table(evidence["ablation"], 0.03).rows)
+
+
+def test_a_point_on_which_the_runs_differ_is_measured_once_more_in_both(setup, monkeypatch):
+    timed, point = [], Case.parse("b1-l5-h1-p4-n4-fp32").name
+    monkeypatch.setattr(live, "disagreements", lambda *_: [("tilegym", point)])
+    monkeypatch.setattr(live, "Timer", lambda: InProcess(timed))
+    monkeypatch.setattr(live, "unsteadiness", lambda *_: None)
+    setup.measure(["published", "repeat"], resume=False)
+    runs = read_evidence(setup.out).values()
+    assert timed == [4, 5, 4, 5, 5, 5]
+    assert [{each.case for each in run.measurements if each.details.attempt == 2} for run in runs] == [{point}] * 2
+    assert "with 1 point measured again" in str(agreement(*runs, 0.03))
 
 
 def test_each_variant_switches_one_optimisation_and_still_computes_the_scan():

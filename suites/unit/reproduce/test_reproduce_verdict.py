@@ -15,7 +15,7 @@ from mambatile_suites.report.tables import Table
 from mambatile_suites.reproduce import ablation, results, sensitivity
 from mambatile_suites.reproduce.evidence import read_evidence
 from mambatile_suites.reproduce.ratios import gain_in
-from mambatile_suites.reproduce.verdict import conclude, tally
+from mambatile_suites.reproduce.verdict import conclude, disagreements, tally
 
 PASSED, FAILED, CANNOT_JUDGE, NOISY = Status
 CASE = "b4-l2048-h8-n128-bf16-D-init"
@@ -82,6 +82,7 @@ def test_a_second_run_has_to_agree_in_both_directions():
         NOISY,
         NOISY,
     ]
+    assert [bool(disagreements(published(), each, 0.03)) for each in seconds] == [False, True, True]
 
 
 def test_the_mean_of_many_points_is_sharper_than_one():
