@@ -131,8 +131,6 @@ def points(name: str) -> str:
     rows.append(["Geometric mean", "", *(times(each.mean) for each in rivals), ""])
     names = RIVALS | ENGINES
     columns = ["Case", "µs", *(f"Over {names.get(each.rival, each.rival)}" for each in rivals), "Of a copy"]
-    if name in SERVING.values():  # their stored floors count the whole pool
-        columns, *rows = (each[:-1] for each in (columns, *rows))
     footnote = f"\n\n\\{NEAREST}" * any(each.nearest for each in rivals)
     return grid(Table("", columns, "n" + "r" * (len(columns) - 1), rows)) + footnote
 
