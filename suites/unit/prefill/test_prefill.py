@@ -43,6 +43,15 @@ def test_a_request_gets_the_bits_of_running_alone(name, place):
         assert_each_request_has_the_bits_of_running_alone(name, device)
 
 
+@pytest.mark.parametrize("place", KERNEL_PLACES)
+def test_requests_may_start_and_end_on_the_edges_of_segments(place):
+    name = "prefill-r3-l2047-h1-p8-n8-fp32-none-indexed"
+    with on(place) as device:
+        inputs = inputs_of(name, device)
+        inputs["cu_seqlens"][1:3] = torch.tensor([511, 511 + 1024])  # a segment has 512 tokens here
+        assert operator_of(name).expect(inputs).judge(served(name, inputs), True).fault is None
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("shape", ["h128-g8-n128", "h16-n128", "h40-n64"])
 def test_it_does_so_where_a_batch_and_a_lone_request_get_other_configurations(shape):
@@ -80,7 +89,8 @@ def test_checkpoints_change_no_bit_and_a_later_nan_does_not_reach_them(name, pla
         }
         found, with_checkpoint, _ = served(name, inputs)
         assert storage.same_bits([found, with_checkpoint[1:]], [y, states[1:]])
-        inputs["x"][end - 1] = math.nan
+        for each in {"x", "B"} & inputs.keys():
+            inputs[each][end - 1] = math.nan
         assert storage.same_bits(served(name, inputs)[1][0], with_checkpoint[0])
         assert not torch.equal(with_checkpoint[0], states[0])
 
@@ -96,16 +106,27 @@ def test_the_output_may_overwrite_x(name, place):
 
 
 @pytest.mark.parametrize("place", PLACES)
-@BOTH
+@pytest.mark.parametrize("name", [SCAN, CONV, "convprefill-r5-l40-d8-w1-bf16-long-indexed"])
 def test_a_slot_past_the_pool_gives_nan_and_writes_nothing(name, place):
     with on(place) as device:
-        inputs = inputs_of(f"{name}-int64", device)
-        (begin, end), slot = inputs["cu_seqlens"][1:3].tolist(), int(inputs["state_indices"][1])
+        inputs, (begin, end) = inputs_of(f"{name}-int64", device), (10, 25)
+        inputs["cu_seqlens"][1:5], slot = torch.tensor([begin, end, 30, 35]), int(inputs["state_indices"][1])
         y, states, _ = served(name, inputs)
         inputs["state_indices"][1] = 2**32 + slot
         found, found_states, _ = served(name, inputs)
     y[begin:end], states[slot] = math.nan, inputs["states"][slot]
     torch.testing.assert_close([found, found_states], [y, states], rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("place", PLACES)
+@BOTH
+def test_a_checkpoint_outside_the_requests_is_left_out(name, place):
+    with on(place) as device:
+        inputs = inputs_of(f"{name}-padded", device)
+        states, end = served(name, inputs)[1], int(inputs["cu_seqlens"][-1])
+        outside = inputs["state_indices"].new_tensor([-1, end, end + 1, 10**6])
+        inputs |= {"checkpoint_tokens": outside, "checkpoint_indices": torch.zeros_like(outside)}
+        assert storage.same_bits(served(name, inputs)[1], states)
 
 
 @pytest.mark.parametrize("place", KERNEL_PLACES)
@@ -118,9 +139,29 @@ def test_where_the_host_cannot_read_cu_seqlens_a_wrong_one_gives_nan_and_keeps_t
     with on(place) as device:
         inputs = inputs_of(f"{name}-checkpoints", device)
         inputs["cu_seqlens"][change[0]] = change[1]
+        inputs["out"] = torch.zeros_like(inputs["x"])  # the interpreter's new tensors are NaN already
         y, states, _ = served(name, inputs)
     assert y.isnan().all()
     assert torch.equal(states, inputs["states"])
+
+
+@pytest.mark.parametrize("place", KERNEL_PLACES)
+@pytest.mark.parametrize("name", ["prefill-r6-l40-h1-p4-n4-fp32-slow-padded", "convprefill-r6-l40-d4-fp32-padded"])
+def test_all_of_a_cu_seqlens_is_read_that_takes_several_loads(monkeypatch, name, place):
+    at_once = pytest.importorskip("mambatile.runtime.requests").ENDS
+    monkeypatch.setattr(pools, "is_readable", lambda _: False)
+    with on(place) as device:
+        inputs = inputs_of(name, device)
+        y, states, _ = served(name, inputs)
+        # Three requests come before those that are empty, and three after.
+        ends, slots = inputs["cu_seqlens"], torch.arange(6, device=device)
+        inputs["cu_seqlens"] = torch.cat([ends[:3], ends[3].repeat(at_once), ends[3:]])
+        inputs["state_indices"] = torch.cat([slots[:3], slots.new_full([at_once], -1), slots[3:]])
+        assert storage.same_bits(served(name, inputs)[:2], (y, states))
+        for index in (2, -2):
+            wrong = {"cu_seqlens": inputs["cu_seqlens"].clone(), "out": torch.zeros_like(y)}
+            wrong["cu_seqlens"][index] = wrong["cu_seqlens"][index - 1] - 1
+            assert served(name, inputs | wrong)[0].isnan().all()
 
 
 @pytest.mark.parametrize("place", PLACES)
@@ -129,6 +170,7 @@ def test_where_the_host_cannot_read_cu_seqlens_a_wrong_one_gives_nan_and_keeps_t
 def test_with_no_request_all_is_padding(name, ends, place):
     with on(place) as device:
         inputs = inputs_of(name, device) | {"cu_seqlens": torch.tensor(ends, device=device), "state_indices": None}
+        inputs |= {each: torch.tensor([0], device=device) for each in ("checkpoint_tokens", "checkpoint_indices")}
         y, states, _ = served(name, inputs)
     assert not y.any()
     assert torch.equal(states, inputs["states"])

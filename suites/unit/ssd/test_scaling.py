@@ -89,3 +89,35 @@ def test_the_bounds_are_those_of_the_formulas(reverse, place):
     torch.testing.assert_close(
         bounds[:4, :, :3], torch.stack(expected, 3).transpose(1, 2).flatten(0, 1), rtol=1e-5, atol=0
     )
+
+
+@pytest.mark.parametrize("place", KERNEL_PLACES)
+@pytest.mark.parametrize("reverse", [False, True])
+def test_each_sequence_of_a_chunk_has_the_unit_of_its_own_mixing_weights(reverse, place):
+    def so_far(values):
+        return values.flip(1).cummax(1).values.flip(1) if reverse else values.cummax(1).values
+
+    with on(place) as device:
+        from mambatile.ssd import scaling, steps
+
+        torch.manual_seed(0)
+        sizes = 2.0 ** torch.randint(-8, 9, (3, 1, 128, 2, 1), device=device)
+        x, B, C = (torch.randn(3, 1, 128, 2, 16, device=device) * sizes).half()
+        x[:, 64:] /= 64
+        tokens, marks = torch.randn(1, 2, 4, 128, device=device), torch.zeros(2, 64, dtype=torch.int32, device=device)
+        tokens[:, :, steps.STEP] *= 100 * 2.0 ** torch.randint(-8, 1, (128,), device=device)
+        tokens[:, :, steps.STEP, 64:] /= 64
+        tokens[:, :, steps.LOG_DECAY] *= 3
+        marks[0, 20:], marks[0, 45:] = 1, 2
+        how = steps.Weighing(tokens, False, 64, steps.SHARE if reverse else steps.WEIGHT, False, True, marks)
+        bounds = scaling.new_bounds(x, 2, 64, True)
+        launch.run(scaling.launches(x, B, C, -torch.ones(2, device=device), how, bounds), x.device)
+
+    units = bounds[:2, :, scaling.UNITS * 64 :]
+    for span in (slice(0, 20), slice(20, 45), slice(45, 64)):
+        of_B, of_C = (each[0, span].float().norm(dim=2).T for each in (B, C))
+        d, g = tokens[0, :, steps.STEP, span].abs(), tokens[0, :, steps.LOG_DECAY, span]
+        own, others, back = (of_C * d, of_B, g) if reverse else (of_C, of_B * d, -g)
+        largest = (own * so_far(others) * (so_far(back) - back).exp2()).amax(1, keepdim=True)
+        assert (units[0, :, span] == (largest.log2().floor() - 14).exp2()).all()
+    assert (units[1] == bounds[1, :, scaling.MIXING, None]).all()

@@ -4,9 +4,10 @@ import math
 
 import pytest
 import torch
-from serving import PLACES, inputs_of, on
+from serving import KERNEL_PLACES, PLACES, inputs_of, on
 
 import mambatile
+from mambatile.runtime import drafts
 from mambatile_suites.core import registry, storage
 
 STEP, CONV = "decode-b3-t4-h2-p8-n8-fp32-D-z-bias-softplus", "convdecode-b3-t4-d8-fp32-bias-silu"
@@ -55,6 +56,70 @@ def test_a_request_that_leaves_its_table_gets_nan_and_writes_nothing(name, wrong
     assert y[tokens:10].isfinite().all()
     assert not y[10:].any()
     assert {*(pool != before).flatten(1).any(1).nonzero()[:, 0].tolist()} <= {*table[1:].flatten().tolist()}
+
+
+@pytest.mark.parametrize("place", KERNEL_PLACES)
+@pytest.mark.parametrize("ends", [[-1, 2], [10, 13], [2, 2]])
+@BOTH
+def test_a_request_that_is_empty_or_leaves_x_writes_no_state(monkeypatch, name, ends, place):
+    monkeypatch.setattr(drafts, "is_readable", lambda _: False)
+    with on(place) as device:
+        inputs = inputs_of(f"{name}-ragged", device)
+        inputs["cu_seqlens"].copy_(torch.tensor([ends[0], *[ends[1]] * 3]))
+        y, pool, *_ = decoded(name, inputs)
+    assert y[max(ends[0], 0) : ends[1]].isnan().all()
+    assert torch.equal(pool, inputs["state" if name == STEP else "conv_state"])
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_more_accepted_tokens_than_the_window_holds_give_nan(place):
+    with on(place) as device:
+        inputs = inputs_of(f"{CONV}-window", device)
+        inputs["num_accepted_tokens"][1] = 5
+        y, pool, *_ = decoded(CONV, inputs)
+    assert y.isnan().flatten(1).all(1).tolist() == [False, True, False]
+    slot = inputs["conv_state_indices"][1]
+    assert torch.equal(pool[slot], inputs["conv_state"][slot])
+
+
+@pytest.mark.parametrize("place", PLACES)
+@BOTH
+def test_a_parent_that_is_no_earlier_token_means_the_token_before(name, place):
+    with on(place) as device:
+        inputs = inputs_of(f"{name}-tree", device)
+        inputs["parent_tokens"][:] = torch.arange(-1, 3)
+        chain = decoded(name, inputs)
+        inputs["parent_tokens"][:] = torch.tensor([0, 7, -1, -3])
+        assert storage.same_bits(decoded(name, inputs)[:2], chain[:2])
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("words", ["each", "moved", "buffer"])
+@BOTH
+def test_a_table_that_is_left_out_has_its_default(name, words, place):
+    with on(place) as device:
+        inputs, rows = inputs_of(f"{name}-{words}", device), torch.arange(3, device=device)
+        source = indices_in(inputs)
+        defaults = {
+            "each": {"num_accepted_tokens": torch.ones_like(rows)},
+            "moved": {source: rows, f"dst_{source}": rows + 3},
+            "buffer": {f"dst_{source}": rows, source: rows},
+        }[words]
+        inputs |= defaults
+        given = decoded(name, inputs)
+        inputs[next(iter(defaults))] = None
+        assert storage.same_bits(decoded(name, inputs), given)
+
+
+@pytest.mark.parametrize("place", PLACES)
+@BOTH
+def test_slot_0_is_no_padding_unless_it_is_named(name, place):
+    with on(place) as device:
+        inputs = inputs_of(f"{name}-ragged-each", device)
+        inputs[indices_in(inputs)][0, 0], inputs["num_accepted_tokens"][0] = 0, 1
+        assert operator_of(name).expect(inputs).judge(decoded(name, inputs), True).fault is None
+        inputs["cu_seqlens"].copy_(torch.tensor([0, 5, 8, 10]))
+        assert decoded(name, inputs)[0][:5].isnan().all()
 
 
 @pytest.mark.parametrize("place", PLACES)
