@@ -23,7 +23,6 @@ Change = tuple[str, str, str]  # module, function and its new source
 class Trial(NamedTuple):
     subject: Subject
     case: NamedCase
-    depth: Depth = Depth.ONE_CALL
 
 
 class Trace(NamedTuple):
@@ -50,7 +49,7 @@ def trace(trial: Trial) -> Trace:
     start = time.process_time()
     sys.settrace(on_call)
     try:
-        found = examine(*trial, False)
+        found = examine(*trial, Depth.ONE_CALL, False)
     finally:
         sys.settrace(None)
     return Trace(found.fault or found.unsupported, time.process_time() - start, places)
@@ -58,7 +57,7 @@ def trace(trial: Trial) -> Trace:
 
 def fault_of(change: Change, trial: Trial) -> str | None:
     with _applied(*change):
-        return examine(*trial, False).fault
+        return examine(*trial, Depth.ONE_CALL, False).fault
 
 
 def fails(change: Change, test: str) -> bool:
