@@ -113,7 +113,7 @@ def test_a_slot_past_the_pool_gives_nan_and_writes_nothing(name, place):
         inputs["cu_seqlens"][1:5], slot = torch.tensor([begin, end, 30, 35]), int(inputs["state_indices"][1])
         y, states, _ = served(name, inputs)
         inputs["state_indices"][1] = 2**32 + slot
-        found, found_states, _ = served(name, inputs)
+        found, found_states, _ = served(name, inputs | {"out": torch.zeros_like(y)})
     y[begin:end], states[slot] = math.nan, inputs["states"][slot]
     torch.testing.assert_close([found, found_states], [y, states], rtol=0, atol=0, equal_nan=True)
 

@@ -22,6 +22,11 @@ def decoded(name, inputs):
     return operator_of(name).call(operator_of(name).function, storage.duplicate(inputs))
 
 
+def decoded_over_zeros(name, inputs):
+    """The interpreter's new tensors are NaN already, so only here does a NaN show that it was written."""
+    return decoded(name, inputs | {"out": torch.zeros_like(inputs["x"])})
+
+
 def indices_in(inputs):
     return next(name for name in inputs if name.endswith("indices"))
 
@@ -51,8 +56,10 @@ def test_a_request_that_leaves_its_table_gets_nan_and_writes_nothing(name, wrong
             table[0] = 10**6
         inputs["num_accepted_tokens"][0] = 5 if wrong == "accepted" else 1
         y, pool, *_ = decoded(name, inputs)
+        written = decoded_over_zeros(name, inputs)[0]
     before = inputs["state" if name == STEP else "conv_state"]
     assert y[:tokens].isnan().all()
+    assert written[:tokens].isnan().all()
     assert y[tokens:10].isfinite().all()
     assert not y[10:].any()
     assert {*(pool != before).flatten(1).any(1).nonzero()[:, 0].tolist()} <= {*table[1:].flatten().tolist()}
@@ -66,7 +73,7 @@ def test_a_request_that_is_empty_or_leaves_x_writes_no_state(monkeypatch, name, 
     with on(place) as device:
         inputs = inputs_of(f"{name}-ragged", device)
         inputs["cu_seqlens"].copy_(torch.tensor([ends[0], *[ends[1]] * 3]))
-        y, pool, *_ = decoded(name, inputs)
+        y, pool, *_ = decoded_over_zeros(name, inputs)
     assert y[max(ends[0], 0) : ends[1]].isnan().all()
     assert torch.equal(pool, inputs["state" if name == STEP else "conv_state"])
 
@@ -76,7 +83,7 @@ def test_more_accepted_tokens_than_the_window_holds_give_nan(place):
     with on(place) as device:
         inputs = inputs_of(f"{CONV}-window", device)
         inputs["num_accepted_tokens"][1] = 5
-        y, pool, *_ = decoded(CONV, inputs)
+        y, pool, *_ = decoded_over_zeros(CONV, inputs)
     assert y.isnan().flatten(1).all(1).tolist() == [False, True, False]
     slot = inputs["conv_state_indices"][1]
     assert torch.equal(pool[slot], inputs["conv_state"][slot])
@@ -119,7 +126,7 @@ def test_slot_0_is_no_padding_unless_it_is_named(name, place):
         inputs[indices_in(inputs)][0, 0], inputs["num_accepted_tokens"][0] = 0, 1
         assert operator_of(name).expect(inputs).judge(decoded(name, inputs), True).fault is None
         inputs["cu_seqlens"].copy_(torch.tensor([0, 5, 8, 10]))
-        assert decoded(name, inputs)[0][:5].isnan().all()
+        assert decoded_over_zeros(name, inputs)[0][:5].isnan().all()
 
 
 @pytest.mark.parametrize("place", PLACES)
@@ -129,7 +136,7 @@ def test_a_destination_of_padding_keeps_nothing_and_one_past_the_pool_gives_nan(
         inputs = inputs_of(f"{name}-moved", device)
         y = decoded(name, inputs)[0]
         inputs[f"dst_{indices_in(inputs)}"].copy_(torch.tensor([-1, 0, 10**6]))
-        found, pool, *_ = decoded(name, inputs | {"pad_slot_id": 0})
+        found, pool, *_ = decoded_over_zeros(name, inputs | {"pad_slot_id": 0})
     (y if name == STEP else y.mT)[2, -1] = math.nan
     torch.testing.assert_close(found, y, rtol=0, atol=0, equal_nan=True)
     assert torch.equal(pool, inputs["state" if name == STEP else "conv_state"])
