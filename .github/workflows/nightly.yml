@@ -34,7 +34,7 @@ jobs:
       matrix:
         session: [check, mutate, engines, slow]
     runs-on: ubuntu-24.04
-    timeout-minutes: 120
+    timeout-minutes: 300
     permissions:
       contents: read
     env:

@@ -3,7 +3,7 @@
 A matmul that sums over the tokens gives another sequence's a weight of zero, and 0 * NaN is NaN. Selecting them away
 inside the kernels' loops makes tileiras 13.4 spill, serialise its wgmma, or crash. So two kernels come before those:
 
-    find_lost       reads x and B in the chunks that hold several sequences. A token that is not finite gets a g and a
+    find_lost       reads x and B in the chunks in which a sequence starts. A token that is not finite gets a g and a
                     weight of NaN, which spoil its own sequence and no other.
     finite_copies   only if there was one, copies x and B with zeros in their place.
 
@@ -46,10 +46,10 @@ def either(operand: ct.Array, copy: ct.Array, are_made: ct.Array, PACKED: bool) 
     return (copy if ct.gather(are_made, 0) != 0 else operand) if PACKED else operand
 
 
-def is_shared(tokens: ct.Array, marks: ct.Array, row: int, L: int, BY_ROW: bool) -> bool:
-    first = ct.gather(tokens, (row, 0, MARK, 0)) if BY_ROW else ct.gather(marks, (row, 0))
+def has_restart(tokens: ct.Array, marks: ct.Array, row: int, L: int, BY_ROW: bool) -> bool:
+    """One at the chunk's first token counts too: in reverse, the chunk's sum goes on to the sequence before it."""
     last = ct.gather(tokens, (row, 0, MARK, L - 1)) if BY_ROW else ct.gather(marks, (row, L - 1))
-    return first != last  # type: ignore[no-any-return]
+    return last != 0  # type: ignore[no-any-return]
 
 
 def lost_in(array: ct.Array, batch: int, token: ct.Tile, head: int, L: int, HEADS: int, TILES: int) -> ct.Tile:
@@ -75,7 +75,7 @@ def find_lost(
     row, first, has_lost = ct.bid(0) // parts, ct.bid(0) % parts * BLOCK_HEADS, False
     batch, per_group, within = row // chunks, heads // B.shape[2], ct.arange(L, dtype=ct.int32)[:, None]
     token, end, AT_ONCE = row % chunks * L + within, min(first + BLOCK_HEADS, heads), 2 if x.dtype == ct.float32 else 4
-    if is_shared(tokens, marks, row, L, BY_ROW):
+    if has_restart(tokens, marks, row, L, BY_ROW):
         in_x, in_B = ct.zeros((L, ELEMENTS // L), x.dtype), ct.zeros((L, ELEMENTS // L), B.dtype)
         for head in range(first, end, AT_ONCE):
             in_x = in_x + lost_in(x, batch, token, head, L, AT_ONCE, 1)
@@ -115,8 +115,8 @@ def finite_copies(
     if total > 0:
         for row in range(ct.bid(0), x.shape[0] * chunks, ct.num_blocks(0)):
             token = row % chunks * L + ct.arange(L, dtype=ct.int32)[:, None]
-            copy_chunk(x, of_x, row // chunks, token, is_shared(tokens, marks, row, L, BY_ROW), L)
-            copy_chunk(B, of_B, row // chunks, token, is_shared(tokens, marks, row, L, BY_ROW), L)
+            copy_chunk(x, of_x, row // chunks, token, has_restart(tokens, marks, row, L, BY_ROW), L)
+            copy_chunk(B, of_B, row // chunks, token, has_restart(tokens, marks, row, L, BY_ROW), L)
 
 
 def new_copy(like: Tensor) -> Tensor:

@@ -23,7 +23,7 @@ from torch import Tensor
 from mambatile.runtime.activations import LOG2E
 from mambatile.runtime.launch import Launch
 from mambatile.runtime.streaming import columns, read
-from mambatile.ssd.finite import is_shared
+from mambatile.ssd.finite import has_restart
 from mambatile.ssd.packing import running_max, state_share
 from mambatile.ssd.steps import LOG_DECAY, MARK, SHARE, STEP, WEIGHT, Weighing
 from mambatile.ssd.tiles import Bool, Int, cdiv, exp2, fit, hint, optional, state_at
@@ -155,7 +155,7 @@ def sequence_units(
         ct.broadcast_to(ct.gather(bounds, (row, head, MIXING)), (H, L)),
     )
     share = ct.gather(tokens, (first, head, WEIGHT, place)) if REVERSE else state_share(g, sequence[None, :])
-    if is_shared(tokens, marks, row, L, BY_ROW):
+    if has_restart(tokens, marks, row, L, BY_ROW):
         of_B, of_C = (
             ct.gather(norms, (row, head // per_group, 0, within)),
             ct.gather(norms, (row, head // per_group, 1, within)),

@@ -179,6 +179,7 @@ def test_it_equals_the_reference(name, sms):
         "b1-l500-h1-n64-bf16-slow-D-init-packed",
         f"prefill-r3-l200-h1-n64-bf16-slow-{SERVED}",
         "grad-b1-l300-h1-n64-bf16-slow-D-init-packed",
+        "grad-b1-l300-h1-n64-bf16-slow-D-init-packed-at128.256",
     ],
 )
 def test_no_sequence_changes_a_bit_of_another(name):

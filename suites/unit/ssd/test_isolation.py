@@ -67,6 +67,21 @@ def test_one_nan_reaches_its_own_sequences_gradients_and_no_others(name, gate, p
 
 
 @pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("name", ["C", "dout"])
+def test_a_nan_in_a_sequence_that_starts_with_a_chunk_does_not_reach_the_one_before(name, place):
+    operator = registry.load("grad")
+    with on(place) as device:
+        inputs = inputs_of("grad-b1-l256-h1-p16-n16-bf16-slow-nofinal-init-packed-at128", device)
+        clean = operator.call(operator.function, inputs)
+        inputs[name][0, 140] = math.nan
+        found = operator.call(operator.function, inputs)
+    for each in ("x", "dt", "B", "C"):
+        assert storage.same_bits(*(getattr(side, each)[0, :128] for side in (found, clean)))
+    assert storage.same_bits(found.initial_states, clean.initial_states)
+    assert found.x[0, 128:141].isnan().any()
+
+
+@pytest.mark.parametrize("place", PLACES)
 def test_cu_seqlens_alone_keeps_sequences_apart(place):
     with on(place) as device:
         inputs = inputs_of(ROW.format("fp32"), device)

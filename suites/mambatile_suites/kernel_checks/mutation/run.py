@@ -12,12 +12,15 @@ from typing import NamedTuple
 import torch
 
 from mambatile.runtime.workers import Ending, Pool, Worker, WorkerError, usable_cores
+from mambatile_suites.check.examine import Depth
 from mambatile_suites.check.plan import draw
 from mambatile_suites.check.subject import Subject, configurations
 from mambatile_suites.core import registry
+from mambatile_suites.core.case import NamedCase
 from mambatile_suites.core.implementation import FUSED, OURS, THREE_KERNEL
 from mambatile_suites.core.kept import REGRESSIONS, read_kept
 from mambatile_suites.core.progress import Progress
+from mambatile_suites.core.recording import meta_inputs
 from mambatile_suites.core.status import CannotJudgeError
 from mambatile_suites.kernel_checks.mutation import trials
 from mambatile_suites.kernel_checks.mutation.mutants import Mutant, mutants_of
@@ -103,6 +106,11 @@ def _traces(pool: Pool) -> dict[Trial, Trace]:
     return traces
 
 
+def _depth(case: NamedCase, kept: list[NamedCase]) -> Depth:
+    """A packed case that is kept gets the properties too, since only its isolation brings NaNs and infinities."""
+    return Depth.SAME_SHAPE if case in kept and meta_inputs(case).get("seq_idx") is not None else Depth.ONE_CALL
+
+
 def _trials() -> Iterator[Trial]:
     """A part of what `mambatile check` runs, by default and with `--configuration all`."""
     kept = read_kept(REGRESSIONS)
@@ -110,10 +118,10 @@ def _trials() -> Iterator[Trial]:
         own = [case for case in kept if type(case) is operator.case]
         if operator.name != registry.DEFAULT:
             cases = [*operator.fixed, *own, *draw(operator, DRAWS, seed=0)]
-            yield from (Trial(Subject(OURS, operator.name), case) for case in cases)
+            yield from (Trial(Subject(OURS, operator.name), case, _depth(case, own)) for case in cases)
             continue
         for index, case in enumerate([*operator.fixed, *own]):
-            yield from (Trial(Subject(impl), case) for impl in (THREE_KERNEL, FUSED))
+            yield from (Trial(Subject(impl), case, _depth(case, own)) for impl in (THREE_KERNEL, FUSED))
             count = len(configurations(Subject(OURS), case, torch.device("cpu")))
             pinned = range(count) if case in own else [count - 1 - index % count]
             yield from (Trial(Subject(OURS, configuration=each), case) for each in pinned)

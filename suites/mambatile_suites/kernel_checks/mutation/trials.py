@@ -23,6 +23,7 @@ Change = tuple[str, str, str]  # module, function and its new source
 class Trial(NamedTuple):
     subject: Subject
     case: NamedCase
+    depth: Depth = Depth.ONE_CALL
 
 
 class Trace(NamedTuple):
@@ -49,7 +50,7 @@ def trace(trial: Trial) -> Trace:
     start = time.process_time()
     sys.settrace(on_call)
     try:
-        found = examine(*trial, Depth.ONE_CALL, False)
+        found = examine(*trial, False)
     finally:
         sys.settrace(None)
     return Trace(found.fault or found.unsupported, time.process_time() - start, places)
@@ -57,7 +58,7 @@ def trace(trial: Trial) -> Trace:
 
 def fault_of(change: Change, trial: Trial) -> str | None:
     with _applied(*change):
-        return examine(*trial, Depth.ONE_CALL, False).fault
+        return examine(*trial, False).fault
 
 
 def fails(change: Change, test: str) -> bool:
