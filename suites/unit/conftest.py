@@ -22,3 +22,11 @@ def own_settings(monkeypatch, tmp_path_factory):
     monkeypatch.setenv("MAMBATILE_OPERATORS", "")
     monkeypatch.delenv("MAMBATILE_BACKEND", raising=False)
     monkeypatch.delenv("MAMBATILE_TUNE", raising=False)
+
+
+@pytest.fixture(autouse=True)
+def nothing_prepared():
+    """A prepared call would not ask a policy or a toolchain that a test puts in place."""
+    from mambatile.ssd.backends import dispatch  # after TRITON_INTERPRET is set
+
+    dispatch.prepared.clear()

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from contextvars import Context, ContextVar, copy_context
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -32,6 +32,13 @@ class FallbackWarning(UserWarning):
     """`auto` served a CUDA tensor with a slower backend, because the faster one cannot run."""
 
 
+class Prepared(NamedTuple):
+    """A call that is checked and planned, for any arguments of one signature. It keeps no tensor."""
+
+    run: Callable[..., Any]  # from those arguments to the result of `Backend.forward`
+    is_chosen: Callable[[], bool]  # whether the settings that no signature holds still choose this backend
+
+
 @dataclass(frozen=True)
 class Backend(Generic[P]):
     """One way to compute an operator. `unavailable` and `unsupported` each return a reason to decline, or None."""
@@ -44,6 +51,7 @@ class Backend(Generic[P]):
     unavailable: Callable[[torch.device], str | None] = lambda device: None
     unsupported: Callable[[P], str | None] | None = None
     yields: Callable[[P], bool] | None = None  # whether `auto` passes it over for a later one, without a word
+    prepare: Callable[[P], Prepared] | None = None
 
 
 def backend(name: str) -> AbstractContextManager[None]:
@@ -110,7 +118,11 @@ def cute_obstacle(device: torch.device) -> str | None:
     return str(problem) if problem else None
 
 
-def on_cute(load: Callable[[], Any], backward: Callable[..., list[Tensor]] | None = None) -> Backend[Any]:
+def on_cute(
+    load: Callable[[], Any],
+    backward: Callable[..., list[Tensor]] | None = None,
+    prepare: Callable[[Any], Prepared] | None = None,
+) -> Backend[Any]:
     """Return the backend `cute`. `load` imports its module, which has `forward`, `unsupported` and `yields`."""
 
     def yields(problem: Any) -> bool:
@@ -122,7 +134,10 @@ def on_cute(load: Callable[[], Any], backward: Callable[..., list[Tensor]] | Non
     def unsupported(problem: Any) -> str | None:
         return cast("str | None", load().unsupported(problem))
 
-    return Backend("cute", lambda problem: load().forward(problem), backward, cute_obstacle, unsupported, yields)
+    def forward(problem: Any) -> Any:
+        return load().forward(problem)
+
+    return Backend("cute", forward, backward, cute_obstacle, unsupported, yields, prepare)
 
 
 def gpu_obstacle(device: torch.device) -> toolchain.SetupFault | None:

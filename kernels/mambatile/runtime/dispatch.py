@@ -1,13 +1,15 @@
 """From a public function's arguments to a backend, directly or through the registered operator."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any, Generic, Protocol, TypeVar
 
+import torch
 from torch import Tensor
 
-from mambatile.runtime import registration
-from mambatile.runtime.backends import TORCH, Backend, choose
+from mambatile.runtime import registration, replay
+from mambatile.runtime.backends import TORCH, Backend, Prepared, asked_for, choose
+from mambatile.runtime.launch import stand_in_for
 from mambatile.runtime.registration import Derivative
 
 
@@ -20,6 +22,18 @@ class CheckedCall(Protocol):
 
 
 P = TypeVar("P", bound=CheckedCall)
+ALIGNMENT = 16  # bytes: the most that a kernel asks of an address
+
+
+def signature_of(device: torch.device, arguments: Sequence[Any]) -> tuple[Any, ...]:
+    """Return what a call's checks and plan depend on: all but the tensors' values and addresses."""
+    described = [
+        (each.shape, each.stride(), each.dtype, each.device, each.data_ptr() % ALIGNMENT)
+        if isinstance(each, Tensor)
+        else (type(each), tuple(each) if type(each) is list else each)
+        for each in arguments
+    ]
+    return asked_for(), stand_in_for(device), *described
 
 
 class Dispatcher(Generic[P]):
@@ -46,6 +60,8 @@ class Dispatcher(Generic[P]):
     ) -> None:
         self._problem, self._is_single = problem, derivative is not None and derivative.results == 1
         self.backends = {each.name: each for each in backends}
+        self.prepared: dict[Hashable, Prepared] = {}  # by signature
+        self._prepares = any(each.prepare for each in backends)
         if derivative is None:
             self._operator: Any = registration.define(name, schema, "Tensor", self._run, fake)
             registration.never_differentiate(self._operator)
@@ -65,15 +81,37 @@ class Dispatcher(Generic[P]):
         if registration.is_traced(x):
             result = self._operator(*arguments)
             return result[0] if self._is_single else result
-        problem = self._problem(*arguments)
-        backend = choose(self.backends, problem, x.device, registration.transform_obstacle())
-        if problem.is_empty:
-            return self.backends[TORCH].forward(problem)
-        if not (backend.backward and registration.needs_gradients(*arguments)):
-            return backend.forward(problem)
+        only_torch = registration.transform_obstacle()
+        signature, prepared = self._look_up(x, arguments) if self._prepares and not only_torch else (None, None)
+        if not (prepared and prepared.is_chosen()):
+            problem = self._problem(*arguments)
+            backend = choose(self.backends, problem, x.device, only_torch)
+            if problem.is_empty:
+                return self.backends[TORCH].forward(problem)
+            if not backend.backward:
+                return backend.forward(problem)
+            if not (signature and backend.prepare):
+                return self._recorded(partial(backend.forward, problem), arguments)
+            if len(self.prepared) >= replay.KEPT:
+                self.prepared.clear()
+            prepared = self.prepared[signature] = backend.prepare(problem)
+        return self._recorded(partial(prepared.run, *arguments), arguments)
+
+    def _look_up(self, x: Tensor, arguments: Sequence[Any]) -> tuple[Hashable, Prepared | None]:
+        """Return the call's signature, or None if it is not to be kept, and what was prepared for it."""
+        try:
+            signature = signature_of(device, arguments) if (device := x.device).type == replay.REPLAYED else None
+            return signature, self.prepared.get(signature)
+        except (AttributeError, TypeError, RuntimeError):  # an argument of a wrong kind, which the checks will name
+            return None, None
+
+    def _recorded(self, compute: Callable[[], Any], arguments: Sequence[Any]) -> Any:
+        """Return a differentiable backend's result, and record the call if autograd follows it."""
+        if not registration.needs_gradients(*arguments):
+            return compute()
         if self._is_single:
-            return self._operator.eagerly(lambda: (backend.forward(problem),), *arguments)[0]
-        return self._operator.eagerly(partial(backend.forward, problem), *arguments)
+            return self._operator.eagerly(lambda: (compute(),), *arguments)[0]
+        return self._operator.eagerly(compute, *arguments)
 
     def serving(self, problem: P) -> Backend[P]:
         """Return the backend for a call that autograd does not follow."""

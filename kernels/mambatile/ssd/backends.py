@@ -79,7 +79,7 @@ def _on_cutile(name: str) -> Backend[ScanProblem]:
 
 # `torch` accepts every call, so `auto` never gets to the two after it.
 BACKENDS = [
-    on_cute(_cute, _backward),
+    on_cute(_cute, _backward, lambda problem: _cute().prepare(problem)),
     _on_cutile("cutile"),
     Backend(TORCH, torch_backend.forward),
     *map(_on_cutile, ("three-kernel", "fused")),

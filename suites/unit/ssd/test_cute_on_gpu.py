@@ -8,6 +8,7 @@ import torch
 import mambatile
 from mambatile.runtime import launch
 from mambatile.runtime.backends import cute_obstacle
+from mambatile.ssd.backends import dispatch
 from mambatile.ssd.cute import policy, schedule
 from mambatile_suites.core import registry, storage
 from mambatile_suites.operators.scan.inputs import shape_of
@@ -27,6 +28,8 @@ def on_cute():
 
 
 def result_of(name):
+    """It is planned anew."""
+    dispatch.prepared.clear()
     case = registry.parse_case(name)
     operator = registry.operator_of(case)
     return operator.call(operator.function, operator.make_inputs(case, GPU))

@@ -1,5 +1,7 @@
 """What a call of the `cute` backend does on the host."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, lru_cache
 from typing import Any, NamedTuple, Protocol
 
@@ -7,7 +9,8 @@ import torch
 from torch import Tensor
 
 from mambatile.runtime import launch
-from mambatile.runtime.cute.arrays import PAIR, aligned, array_of, mapped
+from mambatile.runtime.backends import Prepared
+from mambatile.runtime.cute.arrays import NO_ARRAY, PAIR, aligned, array_of, mapped
 from mambatile.runtime.cute.kernels import CuteKernel
 from mambatile.runtime.launch import Gpu, Launch
 from mambatile.ssd import policy as cutile_policy
@@ -19,6 +22,8 @@ from mambatile.ssd.problem import Result, ScanProblem, Shape
 
 # How cuTile's time compares with its own estimate, which knows no dtype. The margin is for the error of both.
 IN_FLOAT16, PACKED, MARGIN = 1.3, 1.1, 0.95
+
+Tensors = tuple[Tensor | None, ...]
 
 
 class Options(Protocol):
@@ -69,29 +74,72 @@ def _is_slower(shape: Shape, is_packed: bool, gpu: Gpu) -> bool:
 
 
 def forward(problem: ScanProblem) -> Result:
-    x, shape, device = problem.x, problem.shape, problem.x.device
-    _, config, plan = policy.chosen(shape, problem.seq_idx is not None, launch.gpu_of(device))
-    y = torch.empty_like(x, memory_format=torch.contiguous_format)  # in half the time of `new_empty`
-    final = torch.empty(shape.batch, shape.heads, shape.headdim, shape.dstate, dtype=torch.float32, device=device)
-    flags = links = None
-    if plan.is_relay or plan.is_chain:
-        flags = torch.zeros(count_flags(plan.blocks, config), dtype=torch.int32, device=device)
-    if plan.is_chain:
-        links = torch.empty(plan.blocks * config.tiles * config.link_bytes // 4, dtype=torch.float32, device=device)
-    by_head = (problem.A, problem.D, problem.dt_bias)
-    inputs = Inputs(x, problem.B, problem.C, problem.z, problem.dt, *by_head, problem.seq_idx, problem.initial_states)
-    launch.run([walk(problem, inputs, config, plan, y, final, None, flags, links)], device)
+    x, device = problem.x, problem.x.device
+    _, config, plan = policy.chosen(problem.shape, problem.seq_idx is not None, launch.gpu_of(device))
+    y, final, flags, links = _new_arrays(x, problem.shape, config, plan)
+    launch.run([walk(problem, _inputs(problem), config, plan, y, final, None, flags, links)], device)
     return Result(y, final)
+
+
+def prepare(problem: ScanProblem) -> Prepared:
+    """Return `forward` as a function of the operator's arguments. It reads only their addresses."""
+    shape, device = problem.shape, problem.x.device
+    _, config, plan = policy.chosen(shape, problem.seq_idx is not None, launch.gpu_of(device))
+    kernel, scalars = replace(_kernel(config), bind=_remembering_bind()), _scalars(problem, config, plan)
+    inputs = _inputs(problem)
+    needs_copies = any(one is not other for one, other in zip(inputs, _aligned(inputs), strict=True))
+
+    def run(x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, _: int, *rest: Any) -> Result:
+        D, z, dt_bias, initial, seq_idx = rest[:5]
+        given = (x, B, C, z, dt, A, D, dt_bias, seq_idx, initial)
+        y, final, flags, links = _new_arrays(x, shape, config, plan)
+        arrays = _arrays(_aligned(given) if needs_copies else given, y, final, None, flags, links)
+        launch.run([Launch(kernel, (plan.blocks,), arrays + scalars)], device)
+        return Result(y, final)
+
+    return Prepared(run, lambda: not space.is_fixed())
 
 
 def walk(
     problem: Options, inputs: Inputs, config: Config, plan: Plan, y: Tensor, targets: Tensor, items: Tensor | None,
     flags: Tensor | None, links: Tensor | None = None,
 ) -> Launch:  # fmt: skip
-    x, B, C, z = map(aligned, inputs[:4])
-    arrays = (x, B, C, y, z, *inputs[4:9], aligned(inputs.sources, PAIR), targets, items, flags, links)
+    arrays = _arrays(_aligned(inputs), y, targets, items, flags, links)
+    return Launch(_kernel(config), (plan.blocks,), arrays + _scalars(problem, config, plan))
+
+
+def _inputs(problem: ScanProblem) -> Inputs:
+    by_token, by_head = (
+        (problem.x, problem.B, problem.C, problem.z, problem.dt),
+        (problem.A, problem.D, problem.dt_bias),
+    )
+    return Inputs(*by_token, *by_head, problem.seq_idx, problem.initial_states)
+
+
+def _aligned(inputs: Tensors) -> Tensors:
+    return *map(aligned, inputs[:4]), *inputs[4:9], aligned(inputs[9], PAIR)
+
+
+def _arrays(inputs: Tensors, y: Tensor, *rest: Tensor | None) -> Tensors:
+    """Return them in the order of `call.Arrays`."""
+    return *inputs[:3], y, *inputs[3:], *rest
+
+
+def _scalars(problem: Options, config: Config, plan: Plan) -> tuple[Any, ...]:
     sizes, (low, high) = (*problem.shape[:6], int(problem.dt_softplus), policy.pace_of(config).ahead), problem.dt_limit
-    return Launch(_kernel(config), (plan.blocks,), (*arrays, sizes, plan, float(low), float(high)))
+    return sizes, plan, float(low), float(high)
+
+
+def _new_arrays(x: Tensor, shape: Shape, config: Config, plan: Plan) -> tuple[Tensor, Tensor, Any, Any]:
+    """Return y and the final states, then the flags and the links if the plan has them."""
+    y, device = torch.empty_like(x, memory_format=torch.contiguous_format), x.device  # half the time of `new_empty`
+    final = torch.empty(shape.batch, shape.heads, shape.headdim, shape.dstate, dtype=torch.float32, device=device)
+    flags = links = None
+    if plan.is_relay or plan.is_chain:
+        flags = torch.zeros(count_flags(plan.blocks, config), dtype=torch.int32, device=device)
+    if plan.is_chain:
+        links = torch.empty(plan.blocks * config.tiles * config.link_bytes // 4, dtype=torch.float32, device=device)
+    return y, final, flags, links
 
 
 def count_flags(blocks: int, config: Config) -> int:
@@ -100,6 +148,19 @@ def count_flags(blocks: int, config: Config) -> int:
 
 def _bind(*arguments: Any) -> tuple[Any, ...]:
     return (*map(mapped, arguments[:5]), *map(array_of, arguments[5:-4])), *arguments[-4:]
+
+
+def _remembering_bind() -> Callable[..., tuple[Any, ...]]:
+    """Return a `_bind` that takes the dtypes and strides of its first call for all later ones."""
+    layouts: list[tuple[int, ...]] = []
+
+    def bind(*arguments: Any) -> tuple[Any, ...]:
+        if not layouts:
+            layouts[:] = [each[1:] for each in _bind(*arguments)[0]]
+        pairs = zip(arguments, layouts)  # noqa: B905
+        return tuple([NO_ARRAY if each is None else (each.data_ptr(), *rest) for each, rest in pairs]), *arguments[-4:]
+
+    return bind
 
 
 @cache
