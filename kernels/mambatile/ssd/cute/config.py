@@ -45,6 +45,15 @@ class Config:
         return self.tiles == 1 and self.stages > 2
 
     @property
+    def walk_comes_first(self) -> bool:
+        """Return whether the roles' code is laid out from the walk down.
+
+        This configuration runs 32 KiB of instructions for each chunk, and stalls on fetching them. The order was chosen
+        by timing both: it saves 7 to 10% here, and nothing in bfloat16.
+        """
+        return self.is_scaled and self.dstate_tile == 128 and not self.gated
+
+    @property
     def link_bytes(self) -> int:
         """Of one tile."""
         return (self.dstate_tile // 8 + 1) * LINK_ROW_BYTES

@@ -10,11 +10,12 @@ the others    `walk`        each take one tile of 64 channels through the chunks
 from typing import Any
 
 import cutlass.cute as cute
-from cutlass import Constexpr, Float32, Int32, Int64
+from cutlass import Constexpr, Float32, Int32, Int64, const_expr
 from cutlass.cute import arch
 
 from mambatile.runtime.cute.arrays import Array
 from mambatile.ssd.cute import block as blocks
+from mambatile.ssd.cute.block import Block
 from mambatile.ssd.cute.call import Arrays, Sizes
 from mambatile.ssd.cute.config import Config, P
 from mambatile.ssd.cute.decays import find_decays
@@ -45,10 +46,19 @@ def hopper_walk(
     maps: Any, arrays: Any, sizes: Any, plan: Any, low: Float32, high: Float32, config: Constexpr, watchdog: Constexpr
 ) -> None:
     block = blocks.allocate(config, watchdog, _named(arrays), Sizes(*sizes))
-    warp, (feeding, mixing, walking) = arch.make_warp_uniform(arch.warp_idx()), config.registers
+    warp = arch.make_warp_uniform(arch.warp_idx())
     if arch.thread_idx()[0] == 0:
         blocks.initialise_barriers(block)
     arch.sync_threads()
+    if const_expr(config.walk_comes_first):
+        _roles_from_last(block, warp, maps, plan, low, high)
+    else:
+        _roles_from_first(block, warp, maps, plan, low, high)
+
+
+@cute.jit
+def _roles_from_first(block: Block, warp: Int32, maps: Any, plan: Any, low: Float32, high: Float32) -> None:
+    feeding, mixing, walking = block.config.registers
     if warp < 4:
         arch.setmaxregister_decrease(feeding)
         if warp == 0:
@@ -63,6 +73,26 @@ def hopper_walk(
     else:
         arch.setmaxregister_increase(walking)
         walk(block, (warp >> 2) - 2)
+
+
+@cute.jit
+def _roles_from_last(block: Block, warp: Int32, maps: Any, plan: Any, low: Float32, high: Float32) -> None:
+    """The same roles. Their code lies in the order of these branches."""
+    feeding, mixing, walking = block.config.registers
+    if warp >= 8:
+        arch.setmaxregister_increase(walking)
+        walk(block, (warp >> 2) - 2)
+    elif warp >= 4:
+        arch.setmaxregister_decrease(mixing)
+        mix(block, warp - 4)
+    else:
+        arch.setmaxregister_decrease(feeding)
+        if warp >= 2:
+            find_decays(block, warp - 2, low, high)
+        elif warp == 1:
+            load(block, Maps(*maps))
+        else:
+            schedule(block, Plan(*plan))
 
 
 def _named(arrays: Any) -> Arrays:
