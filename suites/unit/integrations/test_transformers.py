@@ -24,13 +24,13 @@ COMMON = {"vocab_size": 96, "hidden_size": 32, "num_hidden_layers": 2, "pad_toke
 ATTENTION = {"num_attention_heads": 2, "num_key_value_heads": 2, "intermediate_size": 48}
 BAMBA = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_n_groups": 2, "mamba_d_state": 16, "mamba_chunk_size": 32}
 FALCON = {**ATTENTION, **BAMBA, "mamba_d_ssm": 64}
-SETTINGS = {
-    "mamba2": {"num_heads": 4, "head_dim": 16, "n_groups": 2, "state_size": 16, "chunk_size": 32},
+SETTINGS = {  # causal-conv1d, which a model takes on a GPU, needs its projection to be a multiple of 8 wide
+    "mamba2": {"expand": 4, "num_heads": 8, "head_dim": 16, "n_groups": 2, "state_size": 16, "chunk_size": 32},
     "nemotron_h": {
         **ATTENTION,
         "layers_block_type": ["mamba", "attention", "mamba"],
         "head_dim": 16,
-        "mamba_num_heads": 4,
+        "mamba_num_heads": 8,
         "mamba_head_dim": 16,
         "n_groups": 2,
         "ssm_state_size": 16,
