@@ -53,7 +53,7 @@ def command(
 
         wanted = {parts.PUBLISHED: True, parts.REPEAT: repeat, parts.ABLATION: ablation}
         asked = [part for part in parts.PARTS if wanted.get(part, sensitivity)]
-        Setup(device, current_stack(), out, baselines, tuned).measure(asked, resume)
+        Setup(device, current_stack(), out, baselines, tuned, share).measure(asked, resume)
         evidence, label = parts.read_evidence(out, asked), "Measured by `mambatile reproduce`, on {}."
     else:
         evidence, label = parts.read_evidence(source or parts.stored_folder(baselines)), STORED

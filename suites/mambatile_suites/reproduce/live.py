@@ -18,7 +18,7 @@ from mambatile_suites.gate.baselines import Lookup
 from mambatile_suites.gate.model import Run, Stack
 from mambatile_suites.gate.resume import read_earlier
 from mambatile_suites.gate.runfile import read_run
-from mambatile_suites.gate.timing import THRESHOLD, unsteadiness
+from mambatile_suites.gate.timing import unsteadiness
 from mambatile_suites.operators.scan.case import Case
 from mambatile_suites.operators.scan.grids import GRIDS
 from mambatile_suites.reproduce import ablation
@@ -49,6 +49,7 @@ class Setup:
     out: Path
     baselines: Path | None
     tuned: bool
+    threshold: float
 
     def measure(self, parts: list[str], resume: bool) -> None:
         """Write each part's run file. After an interruption the later ones say that all is missing."""
@@ -93,12 +94,13 @@ class Setup:
     def _time(self, job: Job, timer: Timer, earlier: Run | None) -> bool:
         if not process.time_job(job, self.device, timer, earlier):
             return False
-        noisy = [(each.impl, each.case) for each in read_run(job.out).measurements if unsteadiness(each, THRESHOLD)]
+        measured = read_run(job.out).measurements
+        noisy = [(each.impl, each.case) for each in measured if unsteadiness(each, self.threshold)]
         return process.measure_again(job, noisy, self.device, timer)
 
     def _settle(self, first: Job, second: Job, timer: Timer) -> None:
         """Measure a point once more if the two runs differ on it. Either may have been disturbed, so both are."""
-        suspects = disagreements(read_run(first.out), read_run(second.out), THRESHOLD)
+        suspects = disagreements(read_run(first.out), read_run(second.out), self.threshold)
         if process.measure_again(first, suspects, self.device, timer):
             process.measure_again(second, suspects, self.device, timer)
 

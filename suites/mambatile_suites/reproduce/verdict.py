@@ -9,7 +9,7 @@ from mambatile_suites.core.claim import ANNOUNCED, BENCHMARK
 from mambatile_suites.core.status import Status, worst
 from mambatile_suites.gate.findings import Finding, Pair
 from mambatile_suites.gate.model import Header, Run
-from mambatile_suites.gate.timing import unsteadiness
+from mambatile_suites.gate.timing import Timing, unsteadiness
 from mambatile_suites.gate.verdict import LABELS, judge
 from mambatile_suites.gate.wording import counted, listed, one_line
 from mambatile_suites.operators.scan.case import Case
@@ -126,7 +126,7 @@ class Agreement:
 
 
 def agreement(first: Run, second: Run, threshold: float) -> Agreement:
-    timings = [row.timing for row in judge(second, first, threshold).rows if row.timing]
+    timings = _compared(first, second, threshold).values()
     outcomes = Counter[str](each.outcome for each in timings) + Counter(missing=len(first.measurements) - len(timings))
     differences = [max(each.ratio.value, 1 / each.ratio.value) - 1 for each in timings]
     retried = {each.case for each in (*first.measurements, *second.measurements) if each.details.attempt > 1}
@@ -134,8 +134,11 @@ def agreement(first: Run, second: Run, threshold: float) -> Agreement:
 
 
 def disagreements(first: Run, second: Run, threshold: float) -> list[Pair]:
-    rows = judge(second, first, threshold).rows
-    return [(row.impl, row.case) for row in rows if row.timing and row.timing.outcome != "same"]
+    return [pair for pair, timing in _compared(first, second, threshold).items() if timing.outcome != "same"]
+
+
+def _compared(first: Run, second: Run, threshold: float) -> dict[Pair, Timing]:
+    return {(row.impl, row.case): row.timing for row in judge(second, first, threshold).rows if row.timing}
 
 
 def _faults(run: Run, prefix: str = "") -> Iterator[Finding]:

@@ -70,7 +70,7 @@ def setup(tmp_path, monkeypatch):
     for grid, words in tiny.items():
         monkeypatch.setitem(GRIDS, grid, [f"b1-{word}-h1-p4-n4-fp32" for word in words])
     (tmp_path / "none").mkdir(exist_ok=True)
-    return live.Setup(CPU, STACK, tmp_path, tmp_path / "none", tuned=False)
+    return live.Setup(CPU, STACK, tmp_path, tmp_path / "none", tuned=False, threshold=0.05)
 
 
 def test_an_interrupted_reproduction_resumes_and_times_each_case_once(setup, monkeypatch):
@@ -93,7 +93,7 @@ def test_an_interrupted_reproduction_resumes_and_times_each_case_once(setup, mon
 
 def test_a_point_on_which_the_runs_differ_is_measured_once_more_in_both(setup, monkeypatch):
     timed, point = [], Case.parse("b1-l5-h1-p4-n4-fp32").name
-    monkeypatch.setattr(live, "disagreements", lambda *_: [("tilegym", point)])
+    monkeypatch.setattr(live, "disagreements", lambda *given: [("tilegym", point)] if given[2] == 0.05 else [])
     monkeypatch.setattr(live, "Timer", lambda: InProcess(timed))
     monkeypatch.setattr(live, "unsteadiness", lambda *_: None)
     setup.measure(["published", "repeat"], resume=False)
