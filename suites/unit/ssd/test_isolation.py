@@ -9,6 +9,7 @@ from serving import GPU, PLACES, inputs_of, on
 pytest.importorskip("cuda.tile")
 
 import mambatile
+from mambatile.runtime import poison
 from mambatile.ssd import problem, three_kernel
 from mambatile.ssd.fused.backend import Config
 from mambatile.ssd.fused.segments import JOINS, Cuts
@@ -103,6 +104,7 @@ def test_cu_seqlens_that_disagrees_with_seq_idx_is_refused(return_varlen_states)
 @pytest.mark.parametrize("place", PLACES[1:])
 def test_where_the_host_cannot_read_cu_seqlens_a_wrong_one_gives_nan(monkeypatch, place):
     monkeypatch.setattr(problem, "is_readable", lambda _: False)
+    monkeypatch.setattr(poison, "poison_of", lambda _: 0)  # or on the interpreter, what is unwritten would be NaN too
     with on(place) as device:
         inputs = inputs_of(ROW.format("bf16"), device)
         inputs["cu_seqlens"][2] = 310
