@@ -44,6 +44,20 @@ def test_a_request_gets_the_bits_of_running_alone(name, place):
 
 
 @pytest.mark.parametrize("place", KERNEL_PLACES)
+def test_a_huge_value_in_one_request_sets_no_float16_unit_of_another(place):
+    name = "prefill-r2-l40-h1-p8-n8-fp16-slow-indexed"
+    with on(place) as device:
+        inputs = inputs_of(name, device)
+        inputs["cu_seqlens"][1] = 10
+        inputs["C"][10:] *= 2.0**-14
+        inputs["B"][10:] *= 2.0**-6
+        inputs["x"][10:] *= 2.0**12
+        expected = served(name, inputs)[0]
+        inputs["C"][:10] = 60000
+        assert storage.same_bits(served(name, inputs)[0][10:], expected[10:])
+
+
+@pytest.mark.parametrize("place", KERNEL_PLACES)
 def test_requests_may_start_and_end_on_the_edges_of_segments(place):
     name = "prefill-r3-l2047-h1-p8-n8-fp32-none-indexed"
     with on(place) as device:

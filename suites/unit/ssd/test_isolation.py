@@ -83,6 +83,19 @@ def test_a_nan_in_a_sequence_that_starts_with_a_chunk_does_not_reach_the_one_bef
 
 
 @pytest.mark.parametrize("place", PLACES)
+def test_a_nan_in_a_sequence_that_ends_with_a_chunk_does_not_reach_the_next(place):
+    operator = registry.load("grad")
+    with on(place) as device:
+        inputs = inputs_of("grad-b1-l256-h1-p16-n16-bf16-slow-packed-at128", device)
+        clean = operator.call(operator.function, inputs)
+        inputs["dt"][0, 127] = math.nan
+        found = operator.call(operator.function, inputs)
+    for each in ("x", "dt", "B", "C"):
+        assert storage.same_bits(*(getattr(side, each)[0, 128:] for side in (found, clean)))
+    assert found.C[0, 127].isnan().all()
+
+
+@pytest.mark.parametrize("place", PLACES)
 def test_cu_seqlens_alone_keeps_sequences_apart(place):
     with on(place) as device:
         inputs = inputs_of(ROW.format("fp32"), device)

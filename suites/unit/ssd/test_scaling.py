@@ -56,6 +56,18 @@ def test_the_units_follow_a_state_far_outside_float16s_range(change, backend, pl
 
 
 @pytest.mark.parametrize("place", KERNEL_PLACES)
+def test_the_segments_of_each_row_have_that_rows_units(place):
+    from mambatile.ssd.fused.backend import Config
+    from mambatile.ssd.fused.segments import Cuts
+    from mambatile.ssd.space import fixed
+
+    with on(place) as device, fixed(Config(Cuts(3, "chain"))):
+        inputs = inputs_of("b2-l200-h1-p16-n16-fp16-slow", device)
+        inputs["x"][0] *= 2.0**-8
+        testing.assert_result(scanned("fused", inputs), inputs)
+
+
+@pytest.mark.parametrize("place", KERNEL_PLACES)
 @pytest.mark.parametrize("reverse", [False, True])
 def test_the_bounds_are_those_of_the_formulas(reverse, place):
     def spread(*sizes):

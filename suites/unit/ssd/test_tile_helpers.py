@@ -70,9 +70,10 @@ def test_a_boundary_past_a_row_of_whole_chunks_is_not_followed(monkeypatch):
         assert mambatile.mamba_chunk_scan_combined(**inputs)[2].isnan().all()
 
 
-def test_a_walk_that_only_the_tuner_would_choose_takes_a_wide_state_in_parts():
+@pytest.mark.parametrize("bulk_states", [False, True])
+def test_a_walk_that_only_the_tuner_would_choose_takes_a_wide_state_in_parts(bulk_states):
     inputs = make_inputs("b1-l200-h2-p4-n40-bf16-none-init-packed-varlen-at170", "cpu")
-    config = Config(Cuts(3), walk=WalkConfig(dstate_tile=16, swap=True, bulk_states=False))
+    config = Config(Cuts(3), walk=WalkConfig(dstate_tile=16, swap=True, bulk_states=bulk_states))
     with interpret(), mambatile.backend("fused"), fixed(config):
         assert_result(mambatile.mamba_chunk_scan_combined(**inputs), inputs)
 
