@@ -61,7 +61,7 @@ class Dispatcher(Generic[P]):
         self._problem, self._is_single = problem, derivative is not None and derivative.results == 1
         self.backends = {each.name: each for each in backends}
         self.prepared: dict[Hashable, Prepared] = {}  # by signature
-        self._prepares = any(each.prepare for each in backends)
+        self._looks_first = False  # only after a call whose backend prepares, or the others would pay for signatures
         if derivative is None:
             self._operator: Any = registration.define(name, schema, "Tensor", self._run, fake)
             registration.never_differentiate(self._operator)
@@ -82,14 +82,17 @@ class Dispatcher(Generic[P]):
             result = self._operator(*arguments)
             return result[0] if self._is_single else result
         only_torch = registration.transform_obstacle()
-        signature, prepared = self._look_up(x, arguments) if self._prepares and not only_torch else (None, None)
+        signature, prepared = self._look_up(x, arguments) if self._looks_first and not only_torch else (None, None)
         if not (prepared and prepared.is_chosen()):
             problem = self._problem(*arguments)
             backend = choose(self.backends, problem, x.device, only_torch)
+            self._looks_first = backend.prepare is not None
             if problem.is_empty:
                 return self.backends[TORCH].forward(problem)
             if not backend.backward:
                 return backend.forward(problem)
+            if backend.prepare and not signature:
+                signature, _ = self._look_up(x, arguments)
             if not (signature and backend.prepare):
                 return self._recorded(partial(backend.forward, problem), arguments)
             if len(self.prepared) >= replay.KEPT:

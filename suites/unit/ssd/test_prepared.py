@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import mambatile
-from mambatile.runtime import launch, replay
+from mambatile.runtime import dispatch, launch, replay
 from mambatile.runtime.backends import cute_obstacle
 from mambatile.runtime.cute.kernels import CuteKernel
 from mambatile.ssd import backends, space, three_kernel
@@ -124,6 +124,18 @@ def test_a_later_choice_of_backend_or_configuration_is_followed(launches, monkey
     assert is_on_cute()
     monkeypatch.setenv("MAMBATILE_BACKEND", "fused")
     assert not is_on_cute()
+
+
+def test_calls_on_another_backend_take_no_signature(launches, monkeypatch):
+    given = inputs_of(PLAIN)
+    expected = launched(launches, given)
+    with mambatile.backend("cutile"), monkeypatch.context() as patch:
+        mambatile.mamba_chunk_scan_combined(**given)
+        patch.delattr(dispatch, "signature_of")
+        mambatile.mamba_chunk_scan_combined(**given)
+    assert launched(launches, given) == expected
+    monkeypatch.delattr(policy, "chosen")
+    assert launched(launches, given) == expected
 
 
 def test_autograd_follows_a_call_that_was_prepared_without_it(launches):
