@@ -64,7 +64,8 @@ def bests(run: Run, previous: Run, regressed: set[Pair]) -> list[Best | None]:
 
 def _losses(row: Row, threshold: float) -> Iterator[str]:
     if row.timing and row.outcome != "same" and row.timing.ratio.value > 1 + threshold:
-        yield f"{row.impl} is {percent(row.timing.ratio.value)[1:]} slower on {row.case}"
+        doubt = f" (in doubt: {row.timing.doubt})" if row.timing.doubt else ""
+        yield f"{row.impl} is {percent(row.timing.ratio.value)[1:]} slower on {row.case}{doubt}"
     for what, _ in growth(row.new, row.base) if row.base else ():
         yield f"{row.impl}'s {what} grew on {row.case}"
     if eager_growth(row):

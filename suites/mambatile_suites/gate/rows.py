@@ -89,14 +89,15 @@ def _against_the_machine(row: Row, peers: list[Row], drift: Drift | None, thresh
     assert row.timing
     ratio, outcome, clock = row.timing.ratio, row.timing.outcome, _clock_factor(row)
     # A peer ran on the same card in the same minute, so the machine's change reached this case only as far as the peer.
-    others = [peer.timing for peer in peers if peer.timing and peer is not row]
-    spared = any(each.ratio.value < 1 + threshold / 3 for each in others)
+    others = [peer for peer in peers if peer is not row]
+    changes = [peer.timing.ratio.value for peer in others if peer.timing]
+    spared = any(each < 1 + threshold / 3 for each in changes)
     own_doing = any(_clock_factor(peer) == 1 for peer in peers)  # a kernel can draw enough power to lower the clock
     slowdown = max(1 if own_doing else clock, drift.slowdown if drift and not spared else 1)
-    speedup = max([min(1, clock, drift.speedup if drift else 1), *(each.ratio.value for each in others)])
+    speedup = max([min(1, clock, drift.speedup if drift else 1), *changes])
 
     doubt = None
-    if outcome == "slower" and row.timing.by_mean and any(each.by_mean for each in others):
+    if outcome == "slower" and row.timing.by_mean and any(_has_slow_calls(each, threshold) for each in others):
         doubt = "some of its calls were slow, and so were some of a peer's"
     elif outcome == "slower" and slowdown > 1 and ratio.low <= slowdown * (1 + threshold):
         doubt = f"{_moved(row, slowdown)}, which could explain it"
@@ -104,6 +105,13 @@ def _against_the_machine(row: Row, peers: list[Row], drift: Drift | None, thresh
         doubt = f"{_moved(row, speedup)} and this did not keep up, which could hide a slowdown"
     timing = replace(row.timing, outcome="inconclusive", doubt=doubt, shifted=False) if doubt else row.timing
     return replace(row, timing=timing, host=_host_factor(peers, drift))
+
+
+def _has_slow_calls(peer: Row, threshold: float) -> bool:
+    """Return whether its mean has lost more than its median. That needs no interval, since it only casts a doubt."""
+    assert peer.base
+    now, then = (fmean(each.seconds) / median(each.seconds) for each in (peer.new, peer.base))
+    return now > (1 + threshold) * then
 
 
 def _clocks(row: Row) -> tuple[float, float] | None:

@@ -313,6 +313,14 @@ def test_slow_calls_that_a_peer_has_too_are_noise():
     assert judge(run(*(with_slow_calls(each, 4, 10) for each in both)), run(*both)).status == NOISY
 
 
+@pytest.mark.parametrize(("peer_factor", "status"), [(5, NOISY), (1, FAILED)])
+def test_a_few_slow_calls_of_a_peer_are_enough_for_that_doubt(peer_factor, status):
+    """A slow host delays the first sample of some rounds, and may hit one implementation more often than another."""
+    ours, peer = measurement(), measurement("mamba_ssm")
+    verdict = judge(run(with_slow_calls(ours, 8, 5), with_slow_calls(peer, 64, peer_factor)), run(ours, peer))
+    assert verdict.status == status
+
+
 def test_a_time_far_under_the_memory_floor_is_neither_faster_nor_a_baseline():
     impossible = run(measurement(seconds=2e-6))  # 60 MB take 20 µs
     for verdict in (judge(impossible, None), judge(impossible, BASE), judge(BASE, impossible)):
