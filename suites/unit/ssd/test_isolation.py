@@ -120,7 +120,7 @@ def test_where_the_host_cannot_read_cu_seqlens_a_wrong_one_gives_nan(monkeypatch
     monkeypatch.setattr(poison, "poison_of", lambda _: 0)  # or on the interpreter, what is unwritten would be NaN too
     with on(place) as device:
         inputs = inputs_of(ROW.format("bf16"), device)
-        inputs["cu_seqlens"][2] = 310
+        inputs["cu_seqlens"][2] = 301
         states = mambatile.mamba_chunk_scan_combined(**inputs)[2]
         assert states.isnan().flatten(1).all(1).tolist() == [False, True, True, False]
         inputs["cu_seqlens"][2] = 100

@@ -31,6 +31,16 @@ def indices_in(inputs):
     return next(name for name in inputs if name.endswith("indices"))
 
 
+@pytest.mark.parametrize("place", KERNEL_PLACES)
+def test_a_short_last_request_reads_nothing_past_x(place):
+    name = "decode-b3-t4-h2-p8-n8-fp32-D-ragged-each"  # whose table bounds the tokens, so they are unrolled
+    with on(place) as device:
+        inputs = inputs_of(name, device)
+        inputs |= {each: inputs[each][:3] for each in ("x", "dt", "B", "C")}
+        inputs["cu_seqlens"].copy_(torch.arange(4))
+        assert operator_of(name).expect(inputs).judge(decoded(name, inputs), True).fault is None
+
+
 @pytest.mark.parametrize("place", PLACES)
 @pytest.mark.parametrize("words", ["", "-tree", "-ragged-each", "-ragged"])
 @BOTH
