@@ -22,13 +22,13 @@ class CheckedCall(Protocol):
 
 
 P = TypeVar("P", bound=CheckedCall)
-ALIGNMENT = 16  # bytes: the most that a kernel asks of an address
+ALIGNED_BYTES = 16  # the most that a kernel asks of an address
 
 
 def signature_of(device: torch.device, arguments: Sequence[Any]) -> tuple[Any, ...]:
     """Return what a call's checks and plan depend on: all but the tensors' values and addresses."""
     described = [
-        (each.shape, each.stride(), each.dtype, each.device, each.data_ptr() % ALIGNMENT)
+        (each.shape, each.stride(), each.dtype, each.device, each.data_ptr() % ALIGNED_BYTES)
         if isinstance(each, Tensor)
         else (type(each), tuple(each) if type(each) is list else each)
         for each in arguments
@@ -83,22 +83,22 @@ class Dispatcher(Generic[P]):
             return result[0] if self._is_single else result
         only_torch = registration.transform_obstacle()
         signature, prepared = self._look_up(x, arguments) if self._looks_first and not only_torch else (None, None)
-        if not (prepared and prepared.is_chosen()):
-            problem = self._problem(*arguments)
-            backend = choose(self.backends, problem, x.device, only_torch)
-            self._looks_first = backend.prepare is not None
-            if problem.is_empty:
-                return self.backends[TORCH].forward(problem)
-            if not backend.backward:
-                return backend.forward(problem)
-            if backend.prepare and not signature:
-                signature, _ = self._look_up(x, arguments)
-            if not (signature and backend.prepare):
-                return self._recorded(partial(backend.forward, problem), arguments)
+        if prepared and prepared.is_chosen():
+            return self._recorded(partial(prepared.run, *arguments), arguments)
+
+        problem = self._problem(*arguments)
+        backend = choose(self.backends, problem, x.device, only_torch)
+        self._looks_first = backend.prepare is not None
+        if problem.is_empty:
+            return self.backends[TORCH].forward(problem)
+        if not backend.backward:
+            return backend.forward(problem)
+        if backend.prepare and (signature := signature or self._look_up(x, arguments)[0]):
             if len(self.prepared) >= replay.KEPT:
                 self.prepared.clear()
             prepared = self.prepared[signature] = backend.prepare(problem)
-        return self._recorded(partial(prepared.run, *arguments), arguments)
+            return self._recorded(partial(prepared.run, *arguments), arguments)
+        return self._recorded(partial(backend.forward, problem), arguments)
 
     def _look_up(self, x: Tensor, arguments: Sequence[Any]) -> tuple[Hashable, Prepared | None]:
         """Return the call's signature, or None if it is not to be kept, and what was prepared for it."""

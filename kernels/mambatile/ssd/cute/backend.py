@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mambatile.runtime import launch
 from mambatile.runtime.backends import Prepared
-from mambatile.runtime.cute.arrays import NO_ARRAY, PAIR, aligned, array_of, mapped
+from mambatile.runtime.cute.arrays import NO_ARRAY, PAIR, aligned, array_of, is_aligned, mapped
 from mambatile.runtime.cute.kernels import CuteKernel
 from mambatile.runtime.launch import Gpu, Launch
 from mambatile.ssd import policy as cutile_policy
@@ -77,7 +77,9 @@ def forward(problem: ScanProblem) -> Result:
     x, device = problem.x, problem.x.device
     _, config, plan = policy.chosen(problem.shape, problem.seq_idx is not None, launch.gpu_of(device))
     y, final, flags, links = _new_arrays(x, problem.shape, config, plan)
-    launch.run([walk(problem, _inputs(problem), config, plan, y, final, None, flags, links)], device)
+    by_head = (problem.A, problem.D, problem.dt_bias)
+    inputs = Inputs(x, problem.B, problem.C, problem.z, problem.dt, *by_head, problem.seq_idx, problem.initial_states)
+    launch.run([walk(problem, inputs, config, plan, y, final, None, flags, links)], device)
     return Result(y, final)
 
 
@@ -86,8 +88,9 @@ def prepare(problem: ScanProblem) -> Prepared:
     shape, device = problem.shape, problem.x.device
     _, config, plan = policy.chosen(shape, problem.seq_idx is not None, launch.gpu_of(device))
     kernel, scalars = replace(_kernel(config), bind=_remembering_bind()), _scalars(problem, config, plan)
-    inputs = _inputs(problem)
-    needs_copies = any(one is not other for one, other in zip(inputs, _aligned(inputs), strict=True))
+    by_tma, states = (problem.x, problem.B, problem.C, problem.z), problem.initial_states
+    needs_copies = any(each is not None and not is_aligned(each) for each in by_tma)
+    needs_copies |= states is not None and not is_aligned(states, PAIR)
 
     def run(x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, _: int, *rest: Any) -> Result:
         D, z, dt_bias, initial, seq_idx = rest[:5]
@@ -106,14 +109,6 @@ def walk(
 ) -> Launch:  # fmt: skip
     arrays = _arrays(_aligned(inputs), y, targets, items, flags, links)
     return Launch(_kernel(config), (plan.blocks,), arrays + _scalars(problem, config, plan))
-
-
-def _inputs(problem: ScanProblem) -> Inputs:
-    by_token, by_head = (
-        (problem.x, problem.B, problem.C, problem.z, problem.dt),
-        (problem.A, problem.D, problem.dt_bias),
-    )
-    return Inputs(*by_token, *by_head, problem.seq_idx, problem.initial_states)
 
 
 def _aligned(inputs: Tensors) -> Tensors:
